@@ -1,0 +1,45 @@
+"""Every error that shardwise raises on purpose. Each is also the builtin a caller would catch."""
+
+
+class ShardwiseError(Exception):
+    """The base of all errors raised by shardwise."""
+
+
+class CorruptDataError(ShardwiseError, ValueError):
+    """Stored bytes are damaged. The message names the shard and the chunk."""
+
+
+class ArgumentError(ShardwiseError, ValueError):
+    """An argument cannot work."""
+
+
+class SelectionError(ShardwiseError, IndexError):
+    """An index is malformed or out of range."""
+
+
+class MetadataError(ShardwiseError, ValueError):
+    """Stored metadata is broken, unsupported or past a limit."""
+
+
+class NotFoundError(ShardwiseError, FileNotFoundError):
+    """No array or group is there."""
+
+
+class MemberNotFoundError(NotFoundError, KeyError):
+    """A group has no member of that name."""
+
+
+class ExistsError(ShardwiseError, FileExistsError):
+    """Something is in the way of a new array or group."""
+
+
+class ReadOnlyError(ShardwiseError, PermissionError, ValueError):
+    """A write to something that was opened for reading, or can only be read."""
+
+
+class StoreError(ShardwiseError, OSError):
+    """The file system or the server failed or refused."""
+
+
+class MissingExtraError(ShardwiseError, ImportError):
+    """An optional dependency is not installed."""

@@ -1,0 +1,1 @@
+"""What Zarr says: pure, frozen, and free of I/O."""

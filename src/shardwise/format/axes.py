@@ -1,0 +1,59 @@
+"""Axes and per-axis shapes, as users give them."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from shardwise.errors import ArgumentError
+from shardwise.format.geometry import Shape
+
+Axis = int | str
+Names = Sequence[str | None] | None
+
+# A length for each axis in order, or for some axes by number or name. None leaves an axis out.
+PerAxis = int | Sequence[int | None] | Mapping[Any, int | None]
+
+
+def axis_number(axis: Axis, rank: int, names: Names, what: str = "axis") -> int:
+    if isinstance(axis, str) and names and list(names).count(axis) == 1:
+        return list(names).index(axis)
+    if isinstance(axis, SupportsIndex) and -rank <= operator.index(axis) < rank:
+        return operator.index(axis) % rank
+    known = f"axes {tuple(names)}" if names else f"{rank} axes and no dimension names"
+    raise ArgumentError(f"{what}: there is no axis {axis!r}; the array has {known}.")
+
+
+def per_axis(
+    value: PerAxis, rank: int, names: Names, what: str, least: int = 1
+) -> tuple[int | None, ...]:
+    """One length for each axis, or None where `value` gives none. A number serves every axis."""
+    lengths: list[Any]
+    if isinstance(value, Mapping):
+        by_number = {axis_number(axis, rank, names, what): n for axis, n in value.items()}
+        if len(by_number) < len(value):
+            raise ArgumentError(f"{what}: {dict(value)} names one axis twice.")
+        lengths = [by_number.get(axis) for axis in range(rank)]
+    elif isinstance(value, Sequence | np.ndarray) and not isinstance(value, str):
+        lengths = list(value)
+    else:
+        lengths = [value] * rank
+    if len(lengths) != rank:
+        raise ArgumentError(f"{what}: {value!r} has {len(lengths)} lengths for {rank} axes.")
+    if not all(n is None or (isinstance(n, SupportsIndex) and int(n) >= least) for n in lengths):
+        raise ArgumentError(f"{what}: {value!r} needs whole numbers of at least {least}.")
+    return tuple(None if n is None else operator.index(n) for n in lengths)
+
+
+def shape_per_axis(value: PerAxis, whole: Shape, names: Names, what: str, least: int = 1) -> Shape:
+    """Like `per_axis`, with the length in `whole` for each axis that is left out."""
+    lengths = per_axis(value, len(whole), names, what, least)
+    return tuple(full if n is None else n for n, full in zip(lengths, whole, strict=True))
+
+
+def as_shape(value: int | Sequence[int], what: str = "shape") -> Shape:
+    lengths = list(value) if isinstance(value, Sequence | np.ndarray) else [value]
+    if not all(isinstance(n, SupportsIndex) and int(n) >= 0 for n in lengths):
+        raise ArgumentError(f"{what}: {value!r} needs whole numbers of at least 0.")
+    return tuple(map(operator.index, lengths))

@@ -1,0 +1,83 @@
+"""JSON documents, as they are stored."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shardwise.errors import ArgumentError, MetadataError
+from shardwise.format.limits import MAX_METADATA_BYTES, MAX_METADATA_DEPTH
+
+Document = dict[str, Any]
+
+V3_KEY = "zarr.json"
+V2_ARRAY_KEY, V2_GROUP_KEY, V2_ATTRIBUTES_KEY = ".zarray", ".zgroup", ".zattrs"
+V2_CONSOLIDATED_KEY = ".zmetadata"
+NODE_KEYS = (V3_KEY, V2_ARRAY_KEY, V2_GROUP_KEY)
+
+
+def parse_document(data: bytes, where: str) -> Document:
+    too_deep = f"{where} is nested more than {MAX_METADATA_DEPTH} levels deep."
+    try:
+        document = json.loads(data)
+    except RecursionError:
+        raise MetadataError(too_deep) from None
+    except ValueError as error:
+        raise MetadataError(f"{where} is not valid JSON: {error}") from error
+    if not isinstance(document, dict):
+        raise MetadataError(f"{where} holds a {type(document).__name__}, not a JSON object.")
+    level: list[Any] = [document]
+    for _ in range(MAX_METADATA_DEPTH):
+        children = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for items in children for child in items if isinstance(child, dict | list)]
+    if level:
+        raise MetadataError(too_deep)
+    return document
+
+
+def dump_document(document: Mapping[str, Any]) -> bytes:
+    data = json.dumps(to_json(document), indent=2).encode()
+    if len(data) > MAX_METADATA_BYTES:
+        raise ArgumentError(
+            f"The metadata would take {len(data)} bytes; the limit is {MAX_METADATA_BYTES}."
+        )
+    return data
+
+
+def to_json(value: Any, depth: int = 0) -> Any:
+    """Strict JSON for a value. NaN and the infinities become the strings that Zarr uses."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = (value.astype(str) if value.dtype.kind in "mM" else value).tolist()
+    if isinstance(value, Mapping | list | tuple) and depth >= MAX_METADATA_DEPTH:
+        raise ArgumentError(f"Metadata may be nested at most {MAX_METADATA_DEPTH} levels deep.")
+    if isinstance(value, Mapping):
+        return {str(key): to_json(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json(item, depth + 1) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise ArgumentError(f"{value!r} is a {type(value).__name__}, which JSON cannot hold.")
+
+
+def is_array(document: Document) -> bool:
+    """Tell an array from a group. A v2 document holds its `.zattrs` under "attributes"."""
+    return document.get("node_type") == "array" or (
+        document.get("zarr_format") == 2 and "shape" in document
+    )
+
+
+def group_document(attributes: Mapping[str, Any] | None = None) -> Document:
+    return {"zarr_format": 3, "node_type": "group", "attributes": to_json(attributes or {})}
+
+
+def named(entry: Any) -> tuple[str, Document]:
+    """The name and configuration of a codec, a grid or a key encoding."""
+    if isinstance(entry, str):
+        return entry, {}
+    return str(entry["name"]), dict(entry.get("configuration") or {})

@@ -1,0 +1,91 @@
+# What the headers in c/ declare.
+from libc.stdint cimport int64_t, uint8_t, uint32_t
+
+cdef extern from "<stdbool.h>":
+    ctypedef bint cbool "bool"
+
+cdef extern from "c/status.h" nogil:
+    enum: SW_DAMAGED, SW_TRUNCATED
+    const char *sw_damage(int status)
+
+cdef extern from "c/bytes.h" nogil:
+    uint32_t sw_crc32c(const uint8_t *data, int64_t size)
+
+cdef extern from "c/pool.h" nogil:
+    enum: SW_INTERRUPTED
+    ctypedef int (*sw_poll)() noexcept nogil
+    ctypedef int (*sw_task)(void *context, int64_t index) noexcept nogil
+    void sw_set_threads(int threads)
+    int sw_parallel(sw_task task, void *context, int64_t count, cbool share, sw_poll poll)
+
+cdef extern from "c/pieces.h" nogil:
+    enum: SW_MAX_RANK, SW_KEY, SW_COUNTS
+    ctypedef struct sw_loop:
+        int64_t chunk_step, array_step
+        const int64_t *chunk_at
+        const int64_t *array_at
+    ctypedef struct sw_pieces:
+        const int64_t *rows
+        int64_t row_count, itemsize
+        int depth
+        sw_loop loops[SW_MAX_RANK]
+    ctypedef struct sw_span:
+        int64_t start, stop
+    const int64_t *sw_row(const sw_pieces *pieces, int64_t number)
+
+cdef extern from "c/codec.h" nogil:
+    ctypedef enum sw_method:
+        SW_RAW, SW_ZSTD, SW_GZIP, SW_ZLIB, SW_LZ4, SW_LZ4HC, SW_BLOSCLZ
+    ctypedef enum sw_shuffle:
+        SW_NO_SHUFFLE, SW_BYTE_SHUFFLE, SW_BIT_SHUFFLE
+    ctypedef struct sw_codec:
+        int64_t nbytes, itemsize
+        const uint8_t *fill
+        int swap_unit
+        cbool inner_crc, outer_crc, zstd_checksum, blosc
+        sw_method method
+        int level
+        sw_shuffle shuffle
+        int64_t typesize, blocksize
+    int64_t sw_encoded_bound(const sw_codec *codec)
+
+cdef extern from "c/boxes.h" nogil:
+    ctypedef struct sw_grid:
+        int rank
+        int64_t itemsize, slots
+        int64_t shape[SW_MAX_RANK]
+        int64_t chunks[SW_MAX_RANK]
+        int64_t chunks_per_shard[SW_MAX_RANK]
+        int64_t shard_keys[SW_MAX_RANK]
+        int64_t slot_keys[SW_MAX_RANK]
+        int64_t strides[SW_MAX_RANK]
+        int order[SW_MAX_RANK]
+    int64_t sw_count_pieces(const sw_grid *, const int64_t *start, const int64_t *stop,
+                            int64_t limit)
+    int64_t *sw_cut_box(const sw_grid *, const int64_t *start, const int64_t *stop,
+                        int64_t offset, const int64_t *strides, int64_t *rows)
+    cbool sw_sort_rows(int64_t *rows, int64_t count, int width)
+
+cdef extern from "c/transfer.h" nogil:
+    enum: SW_FILE_GAP, SW_FILE_LIMIT
+    ctypedef struct sw_chunk:
+        int64_t key, first, last
+        int fd
+        const uint8_t *memory
+        int64_t memory_start, offset, length
+    ctypedef struct sw_plan:
+        const sw_codec *codec
+        sw_pieces pieces
+        sw_chunk *chunks
+        uint8_t *array
+    ctypedef struct sw_segment:
+        const uint8_t *start
+        int64_t length
+    sw_span sw_stored_span(const sw_plan *, const sw_chunk *)
+    void sw_sort_chunks(sw_chunk *chunks, int64_t count)
+    int64_t sw_next_request(const sw_plan *, int64_t first, int64_t last, int64_t gap,
+                            int64_t limit, sw_span *span)
+    int sw_read_fully(int fd, uint8_t *to, int64_t size, int64_t offset)
+    int sw_read(const sw_plan *, int64_t first, int64_t last, sw_poll poll, int64_t *failed)
+    int sw_write(const sw_plan *, int64_t first, int64_t last, int64_t group, uint8_t *arena,
+                 sw_segment *segments, int64_t *lengths, sw_poll poll, int64_t *failed)

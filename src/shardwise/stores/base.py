@@ -1,0 +1,164 @@
+"""What the engine asks of a store: bytes by key, with their version."""
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple, TypeVar
+
+from shardwise.errors import ArgumentError, ReadOnlyError, StoreError
+from shardwise.stores.files import File, FileRange
+
+T = TypeVar("T")
+
+# Equal versions of a key mean equal bytes. A key that does not exist has the version None.
+Version = Hashable
+Part = bytes | memoryview | FileRange
+
+
+class _Any(enum.Enum):
+    VERSION = enum.auto()
+
+
+ANY_VERSION: Literal[_Any.VERSION] = _Any.VERSION
+
+# commit(parts, expected) replaces a value in one step, or deletes it if `parts` is None.
+Commit = Callable[[Iterable[Part] | None, Version], None]
+
+_MAX_ATTEMPTS = 60
+
+
+class Conflict(Exception):
+    """A value is no longer the version that was expected."""
+
+
+class Fetched(NamedTuple):
+    data: memoryview
+    size: int  # Of the whole value.
+    version: Version
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    stamp: str  # A modification time or an ETag, which every machine sees alike.
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a store is opened."""
+
+    write: bool = False
+    fsync: bool = True
+    locking: bool = True
+
+
+class Store(ABC):
+    """A tree of values. Stores pickle, are shared between threads, and work after a fork."""
+
+    # Whether `open` works. Otherwise all bytes come through `read`.
+    has_files: bool = False
+    # Whether a commit can delete a value on the condition of its version.
+    deletes_conditionally: ClassVar[bool] = True
+    # The largest value that a commit with an expected version can take.
+    max_conditional_bytes: ClassVar[int | None] = None
+    # Requests worth having in flight, unwanted bytes worth a request, and a request's full size.
+    concurrency: int = 1
+    gap: ClassVar[int] = 256 << 10
+    request_bytes: ClassVar[int] = 4 << 20
+
+    access: Access
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """A path or URL without credentials. Equal for stores that are the same place."""
+
+    @abstractmethod
+    def child(self, path: str) -> "Store": ...
+
+    @abstractmethod
+    def parent(self) -> "Store | None": ...
+
+    @abstractmethod
+    def read(
+        self, key: str, start: int = 0, stop: int | None = None, version: Version = ANY_VERSION
+    ) -> Fetched | None:
+        """The bytes `[start:stop]` as Python slices them, or None if the key does not exist.
+
+        A negative `start` comes without `stop`. Raises Conflict if `version` is not current.
+        """
+
+    def open(self, key: str) -> File | None:
+        """The value as part of an open file, in a store that `has_files`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def stat(self, key: str) -> Entry | None: ...
+
+    @abstractmethod
+    def entries(self) -> Iterator[Entry]:
+        """Every value in the tree, in any order."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The values and subtrees at the top."""
+
+    def transaction(self, key: str) -> AbstractContextManager[Commit]:
+        """Hold the key's lock, where there are locks, for at most one commit."""
+        raise ReadOnlyError(f"{self} can only be read.")
+
+    def update(self, key: str, step: Callable[[Commit], T]) -> T:
+        """Run `step`, which reads and commits `key`, again until no other writer came between."""
+        self.check_writable()
+        try:
+            with self.transaction(key) as commit:
+                return step(commit)
+        except Conflict:
+            return self._contend(key, step)
+
+    def _contend(self, key: str, step: Callable[[Commit], T]) -> T:
+        import tenacity  # Slow to import, and most programs never get here.
+
+        @tenacity.retry(
+            retry=tenacity.retry_if_exception_type(Conflict),
+            wait=tenacity.wait_random_exponential(0.02, max=2),
+            stop=tenacity.stop_after_attempt(_MAX_ATTEMPTS),
+        )
+        def attempt() -> T:
+            with self.transaction(key) as commit:
+                return step(commit)
+
+        try:
+            return attempt()
+        except tenacity.RetryError as error:
+            raise StoreError(
+                f"{self}: other writers changed {key!r} during each of {_MAX_ATTEMPTS} attempts, "
+                "so this write gave up. Give each writer whole shards."
+            ) from error
+
+    def put(self, key: str, parts: Iterable[Part] | None) -> None:
+        """Replace a value whatever it was, or delete it if `parts` is None."""
+        self.update(key, lambda commit: commit(parts, ANY_VERSION))
+
+    def clear(self, keep: str) -> None:
+        """Delete everything but the value `keep`."""
+        for entry in list(self.entries()):
+            if entry.key != keep:
+                self.put(entry.key, None)
+
+    def check_writable(self) -> None:
+        if not self.access.write:
+            raise ReadOnlyError(f"{self} is open for reading. To write, open it with mode='r+'.")
+
+    def holds(self, other: "Store") -> bool:
+        """Whether `other` is this place or lies within it."""
+        return f"{other}/".startswith(f"{str(self).rstrip('/')}/")
+
+
+def clean_path(path: str) -> str:
+    """A relative path with plain slashes that cannot leave its root."""
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    if ".." in parts or "\0" in path:
+        raise ArgumentError(f"The name {path!r} would lead outside its group.")
+    return "/".join(parts)

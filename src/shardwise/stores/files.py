@@ -1,0 +1,93 @@
+"""Open files, and moving their bytes."""
+
+import errno
+import os
+import sys
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+_PIECE_BYTES = 8 << 20
+_CANNOT_COPY = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
+
+
+def file_version(status: os.stat_result) -> Hashable:
+    """While a file is held open its inode cannot be reused, so this cannot repeat."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class File:
+    """A value that is `size` bytes from `base` on in an open file, closed with its last user."""
+
+    __slots__ = ("_seen", "base", "fd", "path", "reopen", "size", "version")
+
+    def __init__(self, path: str, *, reopen: bool = False) -> None:
+        """A file server's client may cache what `stat` says, but asks again on `reopen`."""
+        self.fd = -1
+        self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        status = os.fstat(self.fd)
+        self.path, self.reopen, self.base, self.size = path, reopen, 0, status.st_size
+        self.version = self._seen = file_version(status)
+
+    def __del__(self, close: "object" = os.close) -> None:
+        if self.fd >= 0:
+            close(self.fd)  # type: ignore[operator]
+
+    def is_current(self) -> bool:
+        """Whether the path still leads to this file, unchanged."""
+        try:
+            if self.reopen:
+                return File(self.path)._seen == self._seen
+            return file_version(os.stat(self.path)) == self._seen
+        except OSError:
+            return False
+
+    def read(self, start: int = 0, stop: int | None = None) -> memoryview:
+        start, stop, _ = slice(start, stop).indices(self.size)
+        return memoryview(b"".join(FileRange(self, start, stop - start).pieces()))
+
+
+class FileRange(NamedTuple):
+    """Bytes that can go from file to file without passing through memory."""
+
+    file: File
+    start: int
+    length: int
+
+    def pieces(self) -> Iterator[bytes]:
+        at, end = self.file.base + self.start, self.file.base + self.start + self.length
+        while at < end:
+            piece = os.pread(self.file.fd, min(end - at, _PIECE_BYTES), at)
+            if not piece:
+                raise OSError(errno.EIO, "The file shrank while it was read", self.file.path)
+            at += len(piece)
+            yield piece
+
+
+def part_length(part: bytes | memoryview | FileRange) -> int:
+    return part.length if isinstance(part, FileRange) else len(part)
+
+
+def write_part(fd: int, part: bytes | memoryview | FileRange) -> None:
+    if isinstance(part, FileRange):
+        for piece in _copy_directly(fd, part).pieces():
+            write_part(fd, piece)
+        return
+    rest = memoryview(part)
+    while rest:
+        rest = rest[os.write(fd, rest) :]
+
+
+def _copy_directly(fd: int, part: FileRange) -> FileRange:
+    """Let the system copy what it can, and return the rest."""
+    file, start, length = part
+    while length and sys.platform == "linux" and hasattr(os, "copy_file_range"):
+        try:
+            copied = os.copy_file_range(file.fd, fd, min(length, 64 << 20), file.base + start)
+        except OSError as error:
+            if error.errno not in _CANNOT_COPY:
+                raise
+            break
+        if not copied:
+            break
+        start, length = start + copied, length - copied
+    return FileRange(file, start, length)

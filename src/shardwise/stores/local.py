@@ -1,0 +1,192 @@
+"""A folder, on a local disk or a file server."""
+
+import errno
+import functools
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from shardwise.errors import ShardwiseError, StoreError
+from shardwise.stores.base import (
+    ANY_VERSION,
+    Access,
+    Commit,
+    Conflict,
+    Entry,
+    Fetched,
+    Part,
+    Store,
+    Version,
+    clean_path,
+)
+from shardwise.stores.files import File, file_version, write_part
+from shardwise.stores.locks import LOCK_SUFFIX, locked
+from shardwise.stores.mounts import mount_of
+
+TEMPORARY_SUFFIX = ".__tmp"
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+class LocalStore(Store):
+    has_files = True
+
+    def __init__(self, root: str, access: Access) -> None:
+        self.root, self.access = os.path.realpath(root), access
+        self._mount = mount_of(self.root)
+        self.concurrency = 16 if self._mount.is_network else 1
+
+    def __reduce__(self) -> tuple[type["LocalStore"], tuple[str, Access]]:
+        return LocalStore, (self.root, self.access)
+
+    def __str__(self) -> str:
+        return self.root
+
+    def child(self, path: str) -> "LocalStore":
+        return LocalStore(f"{self.root}/{clean_path(path)}", self.access)
+
+    def parent(self) -> "LocalStore | None":
+        return None if self.root == "/" else LocalStore(os.path.dirname(self.root), self.access)
+
+    def open(self, key: str) -> File | None:
+        try:
+            return File(f"{self.root}/{key}", reopen=self._mount.is_network)
+        except _ABSENT:
+            return None
+        except OSError as error:
+            raise self._failure("read", key, error) from error
+
+    def read(
+        self, key: str, start: int = 0, stop: int | None = None, version: Version = ANY_VERSION
+    ) -> Fetched | None:
+        file = self.open(key)
+        if version is not ANY_VERSION and version != (file and file.version):
+            raise Conflict
+        with self._reporting("read", key):
+            return file and Fetched(file.read(start, stop), file.size, file.version)
+
+    def stat(self, key: str) -> Entry | None:
+        with self._reporting("read", key), suppress(*_ABSENT):
+            return _entry(key, os.stat(f"{self.root}/{key}"))
+        return None
+
+    def entries(self) -> Iterator[Entry]:
+        folders = [("", (self.root,))]
+        while folders:
+            prefix, trail = folders.pop()
+            with self._reporting("list", prefix), suppress(*_ABSENT), os.scandir(trail[-1]) as items:
+                for item in items:
+                    if not item.is_dir():
+                        with suppress(FileNotFoundError):  # Renamed by a writer meanwhile.
+                            yield _entry(prefix + item.name, item.stat())
+                    elif (real := _followed(item)) not in trail:
+                        folders.append((f"{prefix}{item.name}/", (*trail, real)))
+
+    def names(self) -> list[str]:
+        with self._reporting("list", ""), suppress(FileNotFoundError):
+            return os.listdir(self.root)
+        return []
+
+    @contextmanager
+    def transaction(self, key: str) -> Iterator[Commit]:
+        path = f"{self.root}/{key}"
+        with self._reporting("write", key):
+            self._make_folder(os.path.dirname(path))
+            with self._scratch_file(path) as (fd, scratch):
+                try:
+                    yield functools.partial(self._commit, fd, scratch, path)
+                finally:
+                    # Once it is renamed, the same path may be the next writer's lock.
+                    with suppress(FileNotFoundError):
+                        if os.path.samestat(os.stat(scratch), os.fstat(fd)):
+                            os.unlink(scratch)
+
+    @contextmanager
+    def _scratch_file(self, path: str) -> Iterator[tuple[int, str]]:
+        if self.access.locking:
+            self._mount.warn_if_locks_are_local()
+            with locked(path + LOCK_SUFFIX) as fd:
+                # A writer that died may have left bytes. Truncating an empty file would make
+                # ext4 flush it on close.
+                if os.fstat(fd).st_size:
+                    os.ftruncate(fd, 0)
+                yield fd, path + LOCK_SUFFIX
+        else:
+            scratch = f"{path}.{os.urandom(6).hex()}{TEMPORARY_SUFFIX}"
+            with open(scratch, "xb", buffering=0) as file:
+                yield file.fileno(), scratch
+
+    def _commit(
+        self, fd: int, scratch: str, path: str, parts: Iterable[Part] | None, expected: Version
+    ) -> None:
+        if parts is not None:
+            for part in parts:
+                write_part(fd, part)
+            if self.access.fsync:
+                os.fsync(fd)
+        # This notices most writers that take no lock.
+        if expected is not ANY_VERSION and expected != _version_at(path):
+            raise Conflict
+        if parts is None:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+        else:
+            os.replace(scratch, path)
+        self._sync_folder(os.path.dirname(path))
+
+    def clear(self, keep: str) -> None:
+        self.check_writable()
+        for name in self.names():
+            path = f"{self.root}/{name}"
+            with self._reporting("delete", name):
+                if os.path.isdir(path) and not os.path.islink(path):
+                    shutil.rmtree(path)
+                elif name != keep:
+                    os.unlink(path)
+
+    def _make_folder(self, folder: str) -> None:
+        if not os.path.isdir(folder):
+            self._make_folder(os.path.dirname(folder))
+            with suppress(FileExistsError):
+                os.mkdir(folder)
+            self._sync_folder(os.path.dirname(folder))
+
+    def _sync_folder(self, folder: str) -> None:
+        if not self.access.fsync:
+            return
+        fd = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Some network file systems cannot sync a folder.
+                raise
+        finally:
+            os.close(fd)
+
+    @contextmanager
+    def _reporting(self, verb: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if isinstance(error, ShardwiseError) or error.errno is None:
+                raise
+            raise self._failure(verb, key, error) from error
+
+    def _failure(self, verb: str, key: str, error: OSError) -> StoreError:
+        return StoreError(error.errno, f"Cannot {verb} {self.root}/{key}: {error.strerror}")
+
+
+def _entry(key: str, status: os.stat_result) -> Entry:
+    return Entry(key, status.st_size, f"{status.st_mtime_ns}-{status.st_ino}")
+
+
+def _followed(item: os.DirEntry[str]) -> str:
+    return os.path.realpath(item.path) if item.is_symlink() else item.path
+
+
+def _version_at(path: str) -> Version:
+    try:
+        return file_version(os.stat(path))
+    except FileNotFoundError:
+        return None
