@@ -16,6 +16,7 @@ V3_KEY = "zarr.json"
 V2_ARRAY_KEY, V2_GROUP_KEY, V2_ATTRIBUTES_KEY = ".zarray", ".zgroup", ".zattrs"
 V2_CONSOLIDATED_KEY = ".zmetadata"
 NODE_KEYS = (V3_KEY, V2_ARRAY_KEY, V2_GROUP_KEY)
+METADATA_KEYS = (*NODE_KEYS, V2_ATTRIBUTES_KEY, V2_CONSOLIDATED_KEY)
 
 
 def parse_document(data: bytes, where: str) -> Document:

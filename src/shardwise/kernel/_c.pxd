@@ -74,6 +74,7 @@ cdef extern from "c/transfer.h" nogil:
         const uint8_t *memory
         int64_t memory_start, offset, length
     ctypedef struct sw_plan:
+        bint foreign
         const sw_codec *codec
         sw_pieces pieces
         sw_chunk *chunks

@@ -25,8 +25,15 @@ class Grid:
     """How an array is cut into chunks and how those are coded. It makes plans."""
 
     def __init__(
-        self, geometry: Geometry, pipeline: Pipeline, dtype: np.dtype[Any], fill: bytes
-    ) -> None: ...
+        self,
+        geometry: Geometry,
+        pipeline: Pipeline,
+        dtype: np.dtype[Any],
+        fill: bytes,
+        foreign: bool = False,
+    ) -> None:
+        """With `foreign` the caller decodes, so plans ask for whole stored chunks."""
+
     def plan_key(self, key: object, array: NDArray[Any] | None = None) -> Plan | None:
         """Plan an index of integers and step-1 slices, into `array` or a new one.
 

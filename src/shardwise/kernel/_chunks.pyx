@@ -86,9 +86,10 @@ cdef class Grid:
     cdef sw_codec codec
     cdef cnp.dtype dtype
     cdef bytes fill
+    cdef bint foreign
 
-    def __init__(self, geometry, pipeline, cnp.dtype dtype, bytes fill):
-        self.dtype, self.fill = dtype, fill
+    def __init__(self, geometry, pipeline, cnp.dtype dtype, bytes fill, bint foreign=False):
+        self.dtype, self.fill, self.foreign = dtype, fill, foreign
         self.grid.rank = len(geometry.shape)
         if self.grid.rank > SW_MAX_RANK or len(fill) != dtype.itemsize or not fill:
             raise ValueError("the kernel cannot hold this array")
@@ -239,6 +240,7 @@ cdef class Grid:
         plan.grid, plan.array, plan.held = self, array, {}
         plan.rows = <int64_t *>allocate(count * (SW_COUNTS + 2 * depth) * sizeof(int64_t))
         plan.plan.codec, plan.plan.array = &self.codec, <uint8_t *>array.data
+        plan.plan.foreign = self.foreign
         plan.plan.pieces.rows, plan.plan.pieces.row_count = plan.rows, count
         plan.plan.pieces.depth, plan.plan.pieces.itemsize = depth, self.grid.itemsize
         return plan

@@ -4,6 +4,7 @@ import errno
 import functools
 import os
 import shutil
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -68,7 +69,8 @@ class LocalStore(Store):
 
     def stat(self, key: str) -> Entry | None:
         with self._reporting("read", key), suppress(*_ABSENT):
-            return _entry(key, os.stat(f"{self.root}/{key}"))
+            status = os.stat(f"{self.root}/{key}")
+            return None if stat.S_ISDIR(status.st_mode) else _entry(key, status)
         return None
 
     def entries(self) -> Iterator[Entry]:

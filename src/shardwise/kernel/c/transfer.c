@@ -22,7 +22,8 @@ static bool is_plain(const sw_plan *plan, const sw_chunk *chunk) {
 
 sw_span sw_stored_span(const sw_plan *plan, const sw_chunk *chunk) {
     sw_span span = {0, chunk->length};
-    if (is_plain(plan, chunk)) span = sw_needed_span(need_of(plan, chunk), chunk->length);
+    if (is_plain(plan, chunk) && !plan->foreign)
+        span = sw_needed_span(need_of(plan, chunk), chunk->length);
     return (sw_span){chunk->offset + span.start, chunk->offset + span.stop};
 }
 

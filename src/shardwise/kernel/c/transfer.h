@@ -17,6 +17,7 @@ typedef struct {
     sw_pieces pieces;
     sw_chunk *chunks;
     uint8_t *array;
+    bool foreign; /* The caller decodes, so a stored chunk is only ever of use whole. */
 } sw_plan;
 
 /* Which stored bytes a read of this chunk needs. */

@@ -1,0 +1,138 @@
+"""Replace one shard in one step, as a stream: new chunks, untouched chunks, then the index."""
+
+import enum
+import itertools
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.engine.shards import Shard
+from shardwise.engine.stored import StoredArray
+from shardwise.engine.threads import stop_if_cancelled
+from shardwise.errors import CorruptDataError, StoreError
+from shardwise.format.selection import Indices
+from shardwise.format.shard_index import ABSENT, Index, empty_index
+from shardwise.kernel import DamagedChunk, crc32c
+from shardwise.stores.base import ANY_VERSION, Commit, Part, Version
+from shardwise.stores.files import File, FileRange, part_length, write_part
+
+
+class Encoded(NamedTuple):
+    """Chunks of one shard, whose bytes follow each other in `parts`. Length 0 deletes a chunk."""
+
+    slots: Indices
+    lengths: Indices
+    parts: Iterable[Part]
+
+
+class Cover(enum.Enum):
+    """How much of a shard a write replaces."""
+
+    PART = enum.auto()
+    # All that lies within the array's shape. Another writer may have appended beyond that.
+    IN_BOUNDS = enum.auto()
+    ALL = enum.auto()
+
+
+# Given the old shard, yield each new chunk once. It runs again if another writer came between.
+Producer = Callable[[Shard | None], Iterable[Encoded]]
+
+
+def commit_shard(stored: StoredArray, number: int, produce: Producer, cover: Cover) -> None:
+    def step(commit: Commit) -> None:
+        if cover is Cover.ALL:
+            _replace(stored, commit, None, produce, ANY_VERSION)
+        else:
+            old = _load_old(stored, number)
+            _replace(stored, commit, old, produce, old.version if old else None)
+
+    stored.check_writable()
+    try:
+        stored.store.update(stored.metadata.shard_key(number), step)
+    except (CorruptDataError, DamagedChunk) as error:
+        if cover is Cover.IN_BOUNDS:  # Writing all of a damaged shard must mend it.
+            commit_shard(stored, number, produce, Cover.ALL)
+        elif isinstance(error, DamagedChunk):
+            raise stored.corruption(error) from error.__cause__
+        else:
+            raise
+    finally:
+        stored.forget(number)
+
+
+def kept_parts(shard: Shard, slots: Indices) -> Encoded:
+    """The stored chunks among `slots` as they are, with neighbours merged."""
+    slots = slots[shard.index[slots, 1] > 0]
+    slots = slots[np.argsort(shard.index[slots, 0], kind="stable")]
+    offsets, lengths = shard.index[slots].T
+    ends = offsets + lengths
+    firsts = np.flatnonzero(offsets != np.append(-1, ends[:-1]))
+    runs = zip(offsets[firsts].tolist(), np.add.reduceat(lengths, firsts).tolist(), strict=True)
+    return Encoded(slots, lengths, itertools.starmap(shard.part, runs))
+
+
+def _load_old(stored: StoredArray, number: int) -> Shard | None:
+    limit, key = stored.store.max_conditional_bytes, stored.metadata.shard_key(number)
+    if limit and stored.shard_nbytes > limit:
+        entry = stored.store.stat(key)
+        if entry and entry.size > limit:
+            raise StoreError(
+                f"{stored.store}: shard {key!r} has {entry.size:,} bytes, and only shards of up "
+                f"to {limit:,} can be changed safely in part here. Write whole shards, or "
+                "convert the array to smaller ones."
+            )
+    return stored.load_shard(number)
+
+
+def _replace(
+    stored: StoredArray, commit: Commit, old: Shard | None, produce: Producer, expected: Version
+) -> None:
+    index = empty_index(stored.geometry.slots)
+    body = _chunk_parts(index, old, produce)
+    if (head := next(body, None)) is not None:
+        commit(_framed(stored, index, itertools.chain([head], body)), expected)
+    elif expected is ANY_VERSION or (old and stored.store.deletes_conditionally):
+        commit(None, expected)
+    elif old and stored.metadata.index:
+        commit(_framed(stored, index, []), expected)
+    elif old:
+        fill = np.broadcast_to(stored.metadata.fill, stored.geometry.chunks)
+        commit([stored.foreign_codec.encode(fill)], expected)
+
+
+def _chunk_parts(index: Index, old: Shard | None, produce: Producer) -> Iterator[Part]:
+    """Yield the bytes of all chunks, and note in `index` where each lands."""
+    untouched = np.ones(len(index), bool)
+
+    def batches() -> Iterator[Encoded]:
+        yield from produce(old)
+        if old:
+            yield kept_parts(old, np.flatnonzero(untouched))
+
+    size = 0
+    for slots, lengths, parts in batches():
+        untouched[slots] = False
+        places = np.stack([size + np.cumsum(lengths) - lengths, lengths], axis=1)
+        index[slots] = np.where(lengths[:, None] > 0, places, ABSENT)
+        size += int(lengths.sum())
+        stop_if_cancelled()
+        yield from filter(part_length, parts)
+
+
+def _framed(stored: StoredArray, index: Index, body: Iterable[Part]) -> Iterator[Part]:
+    """`index` is complete only once `body` has run out."""
+    layout = stored.metadata.index
+    if layout is None or layout.at_end:
+        yield from body
+        if layout:
+            yield layout.encode(index, crc32c)
+        return
+    with tempfile.NamedTemporaryFile() as spool:
+        for part in body:
+            write_part(spool.fileno(), part)
+        index[index[:, 1] > 0, 0] += layout.nbytes
+        yield layout.encode(index, crc32c)
+        file = File(spool.name)
+        yield FileRange(file, 0, file.size)

@@ -1,0 +1,43 @@
+"""Fill whole shards from anything that can be sliced, a bounded block at a time."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from shardwise.engine.commit import Cover, Encoded, commit_shard
+from shardwise.engine.plans import box_request
+from shardwise.engine.shards import Shard
+from shardwise.engine.stored import StoredArray
+from shardwise.engine.write import broadcast, cast, encode
+from shardwise.format.geometry import Box, Shape, split_box
+
+
+def copy_shard(
+    target: StoredArray, number: int, read_box: Callable[[Box], Any], block: Shape, cover: Cover
+) -> None:
+    """`block` is a multiple of the target's chunks, and one block is in memory at a time."""
+
+    def produce(old: Shard | None) -> Iterator[Encoded]:
+        for box in split_box(target.geometry.shard_box(number), block):
+            yield from encode_box(target, box, read_box(box), old)
+
+    commit_shard(target, number, produce, cover)
+
+
+def encode_box(target: StoredArray, box: Box, values: Any, old: Shard | None) -> Iterator[Encoded]:
+    """The chunks of a box that lies within one shard."""
+    coder, request = target.coder(writing=True), box_request(box)
+    cells = broadcast(coder.to_cells(cast(values, target.metadata.dtype)), request.shape)
+    for plan in request.plans(coder, cells):
+        for _, first, last in plan.shards:
+            yield from encode(target, coder, plan, first, last, old)
+
+
+def copy_block(target: StoredArray, nbytes: int) -> Shape:
+    """The most chunks of a shard that fit in `nbytes` (at least one), filling last axes first."""
+    geometry = target.geometry
+    count, block = max(1, nbytes // target.metadata.chunk_nbytes), list(geometry.chunks)
+    for axis in reversed(range(len(block))):
+        most = max(1, min(geometry.chunks_per_shard[axis], geometry.chunk_grid[axis]))
+        block[axis] = geometry.shards[axis] if count >= most else block[axis] * count
+        count = max(1, count // most)
+    return tuple(block)

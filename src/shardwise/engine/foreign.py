@@ -1,0 +1,54 @@
+"""Codecs that the kernel lacks, run by zarr-python on an array of one chunk in memory."""
+
+import json
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwise.errors import MetadataError
+from shardwise.format.documents import V2_ARRAY_KEY, V3_KEY
+from shardwise.format.metadata import ArrayMetadata
+
+
+class ForeignCodec:
+    def __init__(self, metadata: ArrayMetadata, where: str) -> None:
+        self._dtype, chunks = metadata.dtype, list(metadata.geometry.chunks)
+        document = metadata.document | {"shape": chunks, "attributes": {}}
+        if metadata.zarr_format == 3:
+            document["chunk_grid"] = {"name": "regular", "configuration": {"chunk_shape": chunks}}
+            document["chunk_key_encoding"] = {"name": "v2", "configuration": {"separator": "."}}
+            document["codecs"] = metadata.codecs
+        else:
+            document["dimension_separator"] = "."
+        self._key = ".".join("0" * len(chunks)) or "0"
+        self._document = {V3_KEY if metadata.zarr_format == 3 else V2_ARRAY_KEY: json.dumps(document)}
+        try:
+            with warnings.catch_warnings(action="ignore"):  # That a codec awaits a specification.
+                self._metadata = self._open()
+        except Exception as error:  # Each codec has its own kinds.
+            raise MetadataError(f"{where}: cannot use this array's codecs: {error}") from error
+
+    def decode(self, data: bytes) -> NDArray[Any]:
+        from zarr.buffer.cpu import Buffer
+
+        return np.asarray(self._array({self._key: Buffer.from_bytes(data)})[...], self._dtype)
+
+    def encode(self, values: NDArray[Any]) -> bytes:
+        stored: dict[str, Any] = {}
+        self._array(stored)[...] = values
+        return bytes(stored[self._key].to_bytes())
+
+    def _open(self) -> Any:
+        import zarr
+        from zarr.buffer.cpu import Buffer
+
+        stored = {key: Buffer.from_bytes(text.encode()) for key, text in self._document.items()}
+        return zarr.open_array(zarr.storage.MemoryStore(dict(stored)), mode="r").metadata
+
+    def _array(self, stored: dict[str, Any]) -> Any:
+        import zarr
+
+        path = zarr.storage.StorePath(zarr.storage.MemoryStore(stored))
+        return zarr.Array(zarr.AsyncArray(self._metadata, path, {"write_empty_chunks": True}))

@@ -1,0 +1,74 @@
+"""Change an array's shape."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from shardwise.engine.commit import Cover, commit_shard
+from shardwise.engine.nodes import update_node
+from shardwise.engine.plans import boxes_request
+from shardwise.engine.stored import StoredArray
+from shardwise.engine.threads import run_all
+from shardwise.engine.write import encode, shard_workers
+from shardwise.errors import ArgumentError, MetadataError
+from shardwise.format.documents import Document
+from shardwise.format.geometry import Box, Shape, block_box, box_shape, unravel, whole_box
+from shardwise.format.metadata import parse_array
+
+# Up to this many shards are visited without asking the store which ones exist.
+_UNLISTED_SHARDS = 256
+
+
+def resize(stored: StoredArray, new_shape: Callable[[StoredArray], Shape]) -> StoredArray:
+    """Give the array the shape that `new_shape` makes of it as it is stored now."""
+    stored.check_writable()
+    store = stored.store
+
+    def change(document: Document) -> Document:
+        current = StoredArray(store, parse_array(document, str(store)))
+        shape = new_shape(current)
+        document = document | {"shape": list(shape)}
+        try:
+            parse_array(document, str(store))
+        except MetadataError as error:
+            raise ArgumentError(f"Cannot resize to {shape}. {error}") from error
+        # Clearing comes first, so that no crash leaves cells behind that growing brings back.
+        run_all(lambda n: _cut(current, n, shape), _cut_shards(current, shape), shard_workers(current))
+        return document
+
+    return StoredArray(store, parse_array(update_node(store, change), str(store)))
+
+
+def _beyond(box: Box, shape: Shape) -> list[Box]:
+    """Boxes that hold, once each, the cells of `box` that lie outside `shape`."""
+    boxes, rest = [], list(box)
+    for axis, (part, length) in enumerate(zip(box, shape, strict=True)):
+        boxes.append((*rest[:axis], slice(max(part.start, length), part.stop), *rest[axis + 1 :]))
+        rest[axis] = slice(part.start, min(part.stop, length))
+    return [box for box in boxes if 0 not in box_shape(box)]
+
+
+def _cut_shards(stored: StoredArray, shape: Shape) -> Iterable[int]:
+    geometry = stored.geometry
+    boxes = _beyond(whole_box(geometry.shape), shape)
+    spans = (zip(box_shape(box), geometry.shards, strict=True) for box in boxes)
+    if sum(math.prod(n // size + 2 for n, size in span) for span in spans) <= _UNLISTED_SHARDS:
+        touched = {number for box in boxes for number in geometry.shards_touched(box)}
+        return [n for n in touched if stored.store.stat(stored.metadata.shard_key(n))]
+    return [n for n, _ in stored.stored_shards() if _beyond(geometry.shard_box(n), shape)]
+
+
+def _cut(stored: StoredArray, number: int, shape: Shape) -> None:
+    geometry, coder = stored.geometry, stored.coder(writing=True)
+    whole = block_box(unravel(number, geometry.shard_grid), geometry.shards)
+    if any(part.start >= length for part, length in zip(whole, shape, strict=True)):
+        commit_shard(stored, number, lambda _: [], Cover.ALL)
+        return
+    boxes = _beyond(whole, shape)
+    starts, stops = ([[getattr(p, end) for p in box] for box in boxes] for end in ("start", "stop"))
+    request = boxes_request(starts, stops, np.zeros_like(starts), geometry.shards)
+    fill = np.broadcast_to(coder.to_cells(stored.metadata.fill), geometry.shards)
+    [plan] = request.plans(coder, fill)
+    [(_, first, last)] = plan.shards
+    commit_shard(stored, number, lambda old: encode(stored, coder, plan, first, last, old), Cover.PART)

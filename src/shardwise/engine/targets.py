@@ -1,0 +1,59 @@
+"""Make room for a new array or group, without ever harming what is not ours to replace."""
+
+from collections.abc import Iterable
+
+from shardwise.engine.nodes import JOURNAL_KEY
+from shardwise.errors import ArgumentError, ExistsError
+from shardwise.format.documents import NODE_KEYS
+from shardwise.stores.base import Store
+from shardwise.stores.local import TEMPORARY_SUFFIX
+from shardwise.stores.locks import LOCK_SUFFIX
+
+_DESKTOP_FILES = (".ds_store", "thumbs.db", "desktop.ini")
+
+
+def is_stray(key: str) -> bool:
+    """Whether a file is a writer's temporary one, or was left by a file browser."""
+    name = key.rpartition("/")[2].lower()
+    return (
+        name in _DESKTOP_FILES
+        or name.startswith("._")
+        or name.endswith((LOCK_SUFFIX, TEMPORARY_SUFFIX))
+    )
+
+
+def holds_node(store: Store, *, for_group: bool = False) -> bool:
+    """Whether an array, a group or an unfinished job is there. Other files are an error.
+
+    A new group may take in arrays and groups that lie below it.
+    """
+    names = [name for name in store.names() if not is_stray(name)]
+    # A listing can miss a document while a writer replaces it.
+    if names and any(key in names or store.stat(key) for key in (*NODE_KEYS, JOURNAL_KEY)):
+        return True
+    for name in names:
+        if not for_group or store.stat(name):
+            raise ExistsError(
+                f"{store} holds {name!r} and is not a Zarr array or group, so shardwise neither "
+                "writes into it nor replaces it. Choose a new or empty folder."
+            )
+        holds_node(store.child(name), for_group=True)
+    return False
+
+
+def check_apart(target: Store, sources: Iterable[Store]) -> None:
+    for source in sources:
+        if target.holds(source) or source.holds(target):
+            raise ArgumentError(
+                f"The target {target} and the source {source} are the same place, or one lies "
+                "inside the other. Choose another target."
+            )
+
+
+def clear_node(store: Store) -> None:
+    """Delete a node. If this is cut short, what is left cannot be opened but can be replaced."""
+    store.put(JOURNAL_KEY, [b"{}"])
+    for key in NODE_KEYS:
+        store.put(key, None)
+    store.clear(keep=JOURNAL_KEY)
+    store.put(JOURNAL_KEY, None)

@@ -1,0 +1,114 @@
+"""Groups: named arrays and groups, with attributes."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from shardwise.array import Array
+from shardwise.attributes import Attributes
+from shardwise.creation import create_array, place_node
+from shardwise.engine.nodes import create_node, find_node
+from shardwise.engine.stored import StoredArray
+from shardwise.engine.targets import is_stray
+from shardwise.errors import ArgumentError, ExistsError, MemberNotFoundError, ReadOnlyError
+from shardwise.format.documents import METADATA_KEYS, Document, group_document, is_array
+from shardwise.format.metadata import parse_array
+from shardwise.stores import StorageOptions, open_store
+from shardwise.stores.base import Access, Store, clean_path
+
+
+class Group(Mapping[str, "Array | Group"]):
+    """A mapping from names to arrays and groups. A name may be a path such as "B/03/0"."""
+
+    # Comparing two groups as mappings would open everything in them.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __init__(self, store: Store, document: Document) -> None:
+        self._store, self._document = store, document
+        self._attrs = Attributes(store, document)
+
+    def __repr__(self) -> str:
+        return f"<shardwise.Group {str(self._store)!r}>"
+
+    @property
+    def attrs(self) -> Attributes:
+        return self._attrs
+
+    def __getitem__(self, name: str) -> "Array | Group":
+        store = self._store.child(_member_path(name))
+        if (document := find_node(store)) is None:
+            raise MemberNotFoundError(f"The group {self._store} has no member {name!r}.")
+        return as_node(store, document)
+
+    def __iter__(self) -> Iterator[str]:
+        names = (n for n in self._store.names() if n not in METADATA_KEYS and not is_stray(n))
+        return (name for name in sorted(names) if name in self)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and find_node(self._store.child(name)) is not None
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def create_array(self, name: str, **arguments: Any) -> Array:
+        """Takes the arguments of `shardwise.create_array`, and creates groups on the way."""
+        return create_array(self._new_member(name), **arguments)
+
+    def create_group(self, name: str, **arguments: Any) -> "Group":
+        """Takes the arguments of `shardwise.create_group`, and creates groups on the way."""
+        return create_group(self._new_member(name), **arguments)
+
+    def _new_member(self, name: str) -> Store:
+        self._store.check_writable()
+        if self._document["zarr_format"] == 2:
+            raise ReadOnlyError(f"{self._store} is Zarr v2, which shardwise only reads.")
+        *parents, last = parts = _member_path(name).split("/")
+        if any(part in METADATA_KEYS or part.startswith("__") or is_stray(part) for part in parts):
+            raise ArgumentError(f"The name {name!r} is reserved; choose another.")
+        store = self._store
+        for parent in parents:
+            store = store.child(parent)
+            if is_array(find_node(store) or create_node(store, group_document()) or {}):
+                raise ExistsError(f"Cannot create {name!r}: {store} is an array, not a group.")
+        return store.child(last)
+
+
+def create_group(
+    target: Any,
+    *,
+    attributes: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    exist_ok: bool = False,
+    storage_options: StorageOptions = None,
+    fsync: bool = True,
+    locking: bool = True,
+) -> Group:
+    """Create a Zarr v3 group. With `exist_ok`, open one that has these attributes already."""
+    store = open_store(target, Access(True, fsync, locking), storage_options)
+    document = group_document(attributes)
+    return Group(store, place_node(store, document, overwrite, exist_ok) or document)
+
+
+def as_node(store: Store, document: Document) -> Array | Group:
+    if is_array(document):
+        return Array(StoredArray(store, parse_array(document, str(store))))
+    return Group(store, document)
+
+
+def store_of(node: Array | Group) -> Store:
+    return node._store if isinstance(node, Group) else node._stored.store
+
+
+def document_of(node: Array | Group) -> Document:
+    """The node's metadata, with its attributes as they were last seen."""
+    document = node._document if isinstance(node, Group) else node._stored.metadata.document
+    return document | {"attributes": dict(node.attrs)}
+
+
+def _member_path(name: str) -> str:
+    if not isinstance(name, str) or not (path := clean_path(name)):
+        raise ArgumentError(f"A member's name is text such as 'image' or '0', not {name!r}.")
+    return path
