@@ -190,7 +190,9 @@ class Array:
         stored = resize(self._stored, grown)
         self._renew(stored)
         shape = stored.geometry.shape
-        end = select((*[slice(None)] * along, slice(shape[along] - block.shape[along], None)), shape)
+        end = select(
+            (*[slice(None)] * along, slice(shape[along] - block.shape[along], None)), shape
+        )
         write(stored, selection_request(end), block)
 
     def explain(self, sel: Any = ...) -> Explanation:

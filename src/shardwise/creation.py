@@ -63,7 +63,9 @@ def create_array(
 
     extent, cell = as_shape(shape), storable_dtype(dtype)
     layout = choose_layout(extent, cell, chunks, shards, dimension_names)
-    metadata = new_array(extent, cell, *layout, compressors, fill_value, dimension_names, attributes)
+    metadata = new_array(
+        extent, cell, *layout, compressors, fill_value, dimension_names, attributes
+    )
     stored = StoredArray(store, metadata)
     stored.coder(writing=True)  # Unknown codecs fail here, before anything is stored.
     if isinstance(data, np.ndarray):
@@ -80,7 +82,9 @@ def create_array(
     return Array(stored)
 
 
-def place_node(store: Store, document: Document, overwrite: bool, exist_ok: bool) -> Document | None:
+def place_node(
+    store: Store, document: Document, overwrite: bool, exist_ok: bool
+) -> Document | None:
     """Store a new node's document, or under `exist_ok` return the one that is there."""
     if overwrite and exist_ok:
         raise ArgumentError("overwrite and exist_ok contradict each other; pass only one.")

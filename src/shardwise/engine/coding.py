@@ -45,7 +45,9 @@ class ForeignCoder(Coder):
         super().__init__(metadata, Pipeline(tuple(range(len(metadata.geometry.shape)))), fill, True)
         self._codec = codec
         self._cell_count = metadata.chunk_nbytes // metadata.dtype.itemsize
-        self._uncompressed = np.tile([0, self._cell_count * fill.itemsize], (self.geometry.slots, 1))
+        self._uncompressed = np.tile(
+            [0, self._cell_count * fill.itemsize], (self.geometry.slots, 1)
+        )
 
     def decode(self, plan: Plan, first: int, last: int) -> None:
         for n in range(first, last):

@@ -41,7 +41,10 @@ def read_crops(
             starts[n] = stops[n] = 0
             continue
         # Read the box that holds all of the crop's cells into the crop's corner, and spread it.
-        cells = [_mirrored(np.arange(*ends), length, pad) for *ends, length in zip(starts[n], stops[n], extent, strict=True)]
+        cells = [
+            _mirrored(np.arange(*ends), length, pad)
+            for *ends, length in zip(starts[n], stops[n], extent, strict=True)
+        ]
         starts[n] = [axis.min() for axis in cells]
         stops[n] = np.minimum([axis.max() + 1 for axis in cells], extent)
         sources[n] = np.ix_(*(axis - axis.min() for axis in cells))

@@ -38,7 +38,9 @@ def explain(stored: StoredArray, request: Request) -> Explanation:
     return Explanation(shards, chunks, requests, nbytes)
 
 
-def _request_sizes(stored: StoredArray, plan: Plan, number: int, first: int, last: int) -> list[int]:
+def _request_sizes(
+    stored: StoredArray, plan: Plan, number: int, first: int, last: int
+) -> list[int]:
     store, index = stored.store, stored.metadata.index
     if (shard := stored.find_shard(number)) is None:
         return [0]

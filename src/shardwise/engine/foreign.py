@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwise.errors import MetadataError
-from shardwise.format.documents import V2_ARRAY_KEY, V3_KEY
+from shardwise.format.documents import V2_ARRAY_KEY, V3_KEY, named
 from shardwise.format.metadata import ArrayMetadata
 
 
@@ -19,11 +19,15 @@ class ForeignCodec:
         if metadata.zarr_format == 3:
             document["chunk_grid"] = {"name": "regular", "configuration": {"chunk_shape": chunks}}
             document["chunk_key_encoding"] = {"name": "v2", "configuration": {"separator": "."}}
-            document["codecs"] = metadata.codecs
+            document["codecs"] = list(map(_respelled, metadata.codecs))
         else:
             document["dimension_separator"] = "."
+        last = metadata.codecs[-1] if metadata.codecs else {}
+        self._is_blosc = isinstance(last, dict) and last.get("id", last.get("name")) == "blosc"
         self._key = ".".join("0" * len(chunks)) or "0"
-        self._document = {V3_KEY if metadata.zarr_format == 3 else V2_ARRAY_KEY: json.dumps(document)}
+        self._document = {
+            V3_KEY if metadata.zarr_format == 3 else V2_ARRAY_KEY: json.dumps(document)
+        }
         try:
             with warnings.catch_warnings(action="ignore"):  # That a codec awaits a specification.
                 self._metadata = self._open()
@@ -33,6 +37,9 @@ class ForeignCodec:
     def decode(self, data: bytes) -> NDArray[Any]:
         from zarr.buffer.cpu import Buffer
 
+        # numcodecs trusts a Blosc frame's header, and would read past the end of a short one.
+        if self._is_blosc and (len(data) < 16 or int.from_bytes(data[12:16], "little") > len(data)):
+            raise ValueError("the Blosc frame is cut short")
         return np.asarray(self._array({self._key: Buffer.from_bytes(data)})[...], self._dtype)
 
     def encode(self, values: NDArray[Any]) -> bytes:
@@ -52,3 +59,11 @@ class ForeignCodec:
 
         path = zarr.storage.StorePath(zarr.storage.MemoryStore(stored))
         return zarr.Array(zarr.AsyncArray(self._metadata, path, {"write_empty_chunks": True}))
+
+
+def _respelled(codec: Any) -> Any:
+    """zarr-python has the registered `bitround` codec only under numcodecs' name."""
+    name, settings = named(codec)
+    return (
+        {"name": "numcodecs.bitround", "configuration": settings} if name == "bitround" else codec
+    )

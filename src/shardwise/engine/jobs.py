@@ -69,7 +69,9 @@ class Job:
                 run_all(run_one, itertools.chain(*todo), min(workers, left))
             else:
                 size = 1 + left // _CLUSTER_BATCHES
-                batches = (span[at : at + size] for span in todo for at in range(0, len(span), size))
+                batches = (
+                    span[at : at + size] for span in todo for at in range(0, len(span), size)
+                )
                 _run_on_cluster(self.scheduler, task, batches, finish)
 
 

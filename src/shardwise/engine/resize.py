@@ -34,7 +34,9 @@ def resize(stored: StoredArray, new_shape: Callable[[StoredArray], Shape]) -> St
         except MetadataError as error:
             raise ArgumentError(f"Cannot resize to {shape}. {error}") from error
         # Clearing comes first, so that no crash leaves cells behind that growing brings back.
-        run_all(lambda n: _cut(current, n, shape), _cut_shards(current, shape), shard_workers(current))
+        run_all(
+            lambda n: _cut(current, n, shape), _cut_shards(current, shape), shard_workers(current)
+        )
         return document
 
     return StoredArray(store, parse_array(update_node(store, change), str(store)))
@@ -71,4 +73,6 @@ def _cut(stored: StoredArray, number: int, shape: Shape) -> None:
     fill = np.broadcast_to(coder.to_cells(stored.metadata.fill), geometry.shards)
     [plan] = request.plans(coder, fill)
     [(_, first, last)] = plan.shards
-    commit_shard(stored, number, lambda old: encode(stored, coder, plan, first, last, old), Cover.PART)
+    commit_shard(
+        stored, number, lambda old: encode(stored, coder, plan, first, last, old), Cover.PART
+    )

@@ -34,7 +34,9 @@ def write(stored: StoredArray, request: Request, values: Any) -> list[int]:
     def write_shard(task: tuple[Plan, int, int, int]) -> None:
         plan, number, first, last = task
         cover = cover_of(stored, number, plan.cells(first, last))
-        commit_shard(stored, number, lambda old: encode(stored, coder, plan, first, last, old), cover)
+        commit_shard(
+            stored, number, lambda old: encode(stored, coder, plan, first, last, old), cover
+        )
         if cover is Cover.PART:
             rewritten.append(number)
 

@@ -74,7 +74,9 @@ def v2_pipeline(document: Document, dtype: np.dtype[Any], rank: int) -> Pipeline
         if settings["id"] == "blosc":
             shuffle = settings.get("shuffle", 1)
             if isinstance(shuffle, int):  # -1 lets the item size choose.
-                settings["shuffle"] = SHUFFLES[shuffle if shuffle >= 0 or dtype.itemsize == 1 else 1]
+                settings["shuffle"] = SHUFFLES[
+                    shuffle if shuffle >= 0 or dtype.itemsize == 1 else 1
+                ]
         elif settings["id"] == "crc32c" and settings.get("location") == "start":
             return None
         stages.append((settings.pop("id"), settings))

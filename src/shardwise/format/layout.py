@@ -22,13 +22,21 @@ def choose_layout(
     """Fill in whatever is "auto" or left out, and check the rest."""
     rank = len(shape)
     given_chunks = (None,) * rank if _is_auto(chunks) else per_axis(chunks, rank, names, "chunks")
-    given_shards = (None,) * rank if _is_auto(shards) or shards is None else per_axis(shards, rank, names, "shards")
+    given_shards = (
+        (None,) * rank
+        if _is_auto(shards) or shards is None
+        else per_axis(shards, rank, names, "shards")
+    )
     extent = [n or 1 << 20 for n in shape]
     bounds = [shard or n for shard, n in zip(given_shards, extent, strict=True)]
-    chunk_shape = _grow(given_chunks, (1,) * rank, bounds, _CHUNK_BYTES // dtype.itemsize, given_shards)
+    chunk_shape = _grow(
+        given_chunks, (1,) * rank, bounds, _CHUNK_BYTES // dtype.itemsize, given_shards
+    )
     if shards is None:
         return chunk_shape, None
-    shard_shape = _grow(given_shards, chunk_shape, extent, _SHARD_BYTES // dtype.itemsize, (None,) * rank)
+    shard_shape = _grow(
+        given_shards, chunk_shape, extent, _SHARD_BYTES // dtype.itemsize, (None,) * rank
+    )
     if any(shard % chunk for shard, chunk in zip(shard_shape, chunk_shape, strict=True)):
         pairs = list(zip(shard_shape, chunk_shape, strict=True))
         below = tuple(max(1, shard // chunk) * chunk for shard, chunk in pairs)

@@ -77,7 +77,11 @@ class LocalStore(Store):
         folders = [("", (self.root,))]
         while folders:
             prefix, trail = folders.pop()
-            with self._reporting("list", prefix), suppress(*_ABSENT), os.scandir(trail[-1]) as items:
+            with (
+                self._reporting("list", prefix),
+                suppress(*_ABSENT),
+                os.scandir(trail[-1]) as items,
+            ):
                 for item in items:
                     if not item.is_dir():
                         with suppress(FileNotFoundError):  # Renamed by a writer meanwhile.

@@ -7,7 +7,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 _MOUNT_TABLE = "/proc/self/mounts"
-_NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "fuse", "wekafs", "panfs", "9p")
+_NETWORK = (
+    "nfs",
+    "lustre",
+    "gpfs",
+    "beegfs",
+    "ceph",
+    "cifs",
+    "smb",
+    "fuse",
+    "wekafs",
+    "panfs",
+    "9p",
+)
 _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=posix", "localflock", "nobrl"}
 
 

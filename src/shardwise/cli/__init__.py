@@ -1,0 +1,42 @@
+"""The `shardwise` command. It parses, calls the library, and prints."""
+
+import importlib
+import pkgutil
+import sys
+import warnings
+
+import typer
+
+from shardwise.cli import commands
+from shardwise.cli.output import complain
+from shardwise.errors import ArgumentError, ShardwiseError
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Very large arrays in sharded Zarr v3.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(lambda: None)
+    for module in pkgutil.iter_modules(commands.__path__):
+        command = importlib.import_module(f"{commands.__name__}.{module.name}").command
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=module.name)
+        else:
+            app.command(module.name)(command)
+    return app
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 0, with 1 if the job failed or found damage, or with 2 for wrong usage."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: complain(f"Warning: {message}")
+        try:
+            build_app()(arguments, prog_name="shardwise")
+        except (ShardwiseError, OSError, MemoryError) as error:
+            complain(f"Error: {str(error) or 'Out of memory.'}")
+            sys.exit(2 if isinstance(error, ArgumentError) else 1)

@@ -1,0 +1,1 @@
+"""Whole datasets: converting, packing and verifying them."""

@@ -1,0 +1,1 @@
+"""Whatever `convert` can read, as a `Dataset`."""

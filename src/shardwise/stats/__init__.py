@@ -1,0 +1,1 @@
+"""Block statistics, for reductions over any range without a scan."""

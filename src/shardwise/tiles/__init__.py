@@ -1,0 +1,1 @@
+"""Tiles and crops of images that are larger than memory."""

@@ -1,0 +1,32 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest_plugins = ["support.servers"]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.register_profile("long", settings.get_profile("seeded"), max_examples=2000)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder of public test files."""
+    if not (folder := os.environ.get("SHARDWISE_TEST_DATA")):
+        pytest.skip("SHARDWISE_TEST_DATA does not name the folder of public test files")
+    return Path(folder)
+
+
+@pytest.fixture
+def path(tmp_path):
+    """Where a test may create an array or a group."""
+    return tmp_path / "data.zarr"

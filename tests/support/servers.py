@@ -1,0 +1,1 @@
+"""Fixtures for servers on the loopback interface."""
