@@ -1,23 +1,28 @@
 """Groups: named arrays and groups, with attributes."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 from shardwise.array import Array
 from shardwise.attributes import Attributes
 from shardwise.creation import create_array, place_node
-from shardwise.engine.nodes import create_node, find_node
+from shardwise.engine.nodes import checked_node, create_node, find_members, find_node, read_catalog
 from shardwise.engine.stored import StoredArray
-from shardwise.engine.targets import is_stray
 from shardwise.errors import ArgumentError, ExistsError, MemberNotFoundError, ReadOnlyError
+from shardwise.format.consolidated import Catalog, below
 from shardwise.format.documents import METADATA_KEYS, Document, group_document, is_array
 from shardwise.format.metadata import parse_array
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store, clean_path
+from shardwise.stores.strays import is_stray
 
 
 class Group(Mapping[str, "Array | Group"]):
-    """A mapping from names to arrays and groups. A name may be a path such as "B/03/0"."""
+    """A mapping from names to arrays and groups. A name may be a path such as "B/03/0".
+
+    Opened for reading, it takes its members from consolidated metadata where there is some.
+    """
 
     # Comparing two groups as mappings would open everything in them.
     __eq__ = object.__eq__
@@ -35,17 +40,22 @@ class Group(Mapping[str, "Array | Group"]):
         return self._attrs
 
     def __getitem__(self, name: str) -> "Array | Group":
-        store = self._store.child(_member_path(name))
-        if (document := find_node(store)) is None:
+        path = _member_path(name)
+        if (document := self._find(path)) is None:
             raise MemberNotFoundError(f"The group {self._store} has no member {name!r}.")
-        return as_node(store, document)
+        member = as_node(self._store.child(path), document)
+        if isinstance(member, Group) and self._catalog and path in self._catalog:
+            member._catalog = below(self._catalog, path)
+        return member
 
     def __iter__(self) -> Iterator[str]:
-        names = (n for n in self._store.names() if n not in METADATA_KEYS and not is_stray(n))
-        return (name for name in sorted(names) if name in self)
+        if self._catalog is None:
+            return iter(find_members(self._store))
+        return iter(sorted(path for path in self._catalog if "/" not in path))
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and find_node(self._store.child(name)) is not None
+        path = clean_path(name) if isinstance(name, str) else ""
+        return bool(path) and self._find(path) is not None
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -60,6 +70,17 @@ class Group(Mapping[str, "Array | Group"]):
     def create_group(self, name: str, **arguments: Any) -> "Group":
         """Takes the arguments of `shardwise.create_group`, and creates groups on the way."""
         return create_group(self._new_member(name), **arguments)
+
+    @cached_property
+    def _catalog(self) -> Catalog | None:
+        # Another tool may have left it stale, and writing by stale metadata would damage data.
+        return None if self._store.access.write else read_catalog(self._store, self._document)
+
+    def _find(self, path: str) -> Document | None:
+        store = self._store.child(path)
+        if self._catalog and path in self._catalog:
+            return checked_node(self._catalog[path], self._document["zarr_format"], store)
+        return find_node(store)
 
     def _new_member(self, name: str) -> Store:
         self._store.check_writable()

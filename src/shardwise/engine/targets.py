@@ -2,24 +2,11 @@
 
 from collections.abc import Iterable
 
-from shardwise.engine.nodes import JOURNAL_KEY
+from shardwise.engine.nodes import JOURNAL_KEY, withdraw_node
 from shardwise.errors import ArgumentError, ExistsError
 from shardwise.format.documents import NODE_KEYS
 from shardwise.stores.base import Store
-from shardwise.stores.local import TEMPORARY_SUFFIX
-from shardwise.stores.locks import LOCK_SUFFIX
-
-_DESKTOP_FILES = (".ds_store", "thumbs.db", "desktop.ini")
-
-
-def is_stray(key: str) -> bool:
-    """Whether a file is a writer's temporary one, or was left by a file browser."""
-    name = key.rpartition("/")[2].lower()
-    return (
-        name in _DESKTOP_FILES
-        or name.startswith("._")
-        or name.endswith((LOCK_SUFFIX, TEMPORARY_SUFFIX))
-    )
+from shardwise.stores.strays import is_stray
 
 
 def holds_node(store: Store, *, for_group: bool = False) -> bool:
@@ -53,7 +40,6 @@ def check_apart(target: Store, sources: Iterable[Store]) -> None:
 def clear_node(store: Store) -> None:
     """Delete a node. If this is cut short, what is left cannot be opened but can be replaced."""
     store.put(JOURNAL_KEY, [b"{}"])
-    for key in NODE_KEYS:
-        store.put(key, None)
+    withdraw_node(store)
     store.clear(keep=JOURNAL_KEY)
     store.put(JOURNAL_KEY, None)

@@ -22,10 +22,9 @@ from shardwise.stores.base import (
     clean_path,
 )
 from shardwise.stores.files import File, file_version, write_part
-from shardwise.stores.locks import LOCK_SUFFIX, locked
+from shardwise.stores.locks import locked
 from shardwise.stores.mounts import mount_of
-
-TEMPORARY_SUFFIX = ".__tmp"
+from shardwise.stores.strays import LOCK_SUFFIX, TEMPORARY_SUFFIX
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 

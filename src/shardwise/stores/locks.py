@@ -15,8 +15,6 @@ from contextlib import contextmanager
 
 from shardwise.errors import StoreError
 
-LOCK_SUFFIX = ".__lock"
-
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
 _open_locks: set[int] = set()

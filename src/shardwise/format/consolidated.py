@@ -1,0 +1,64 @@
+"""Consolidated metadata: a group's copy of the documents of all nodes below it."""
+
+from typing import Any
+
+from shardwise.errors import MetadataError
+from shardwise.format.documents import (
+    V2_ARRAY_KEY,
+    V2_ATTRIBUTES_KEY,
+    V2_GROUP_KEY,
+    Document,
+    is_array,
+)
+
+# Documents by their path below a group.
+Catalog = dict[str, Document]
+
+_FIELD = "consolidated_metadata"
+
+
+def v3_catalog(group: Document, where: str) -> Catalog | None:
+    field = group.get(_FIELD)
+    if not isinstance(field, dict) or field.get("kind") != "inline":
+        return None
+    return _checked(field.get("metadata"), where)
+
+
+def v2_catalog(document: Document, where: str) -> Catalog:
+    """The nodes in a `.zmetadata`, each with its `.zattrs` under "attributes"."""
+    files, catalog = _checked(document.get("metadata"), where), {}
+    for key, node in files.items():
+        path, _, name = key.rpartition("/")
+        if path and name in (V2_ARRAY_KEY, V2_GROUP_KEY):
+            catalog[path] = node | {"attributes": files.get(f"{path}/{V2_ATTRIBUTES_KEY}", {})}
+    return catalog
+
+
+def with_catalog(group: Document, catalog: Catalog) -> Document:
+    """zarr-python expects parents first, siblings together, and an empty catalog in each group."""
+    paths = sorted(catalog, key=lambda path: (path.count("/"), path.split("/")))
+    nodes = {p: catalog[p] if is_array(catalog[p]) else with_catalog(catalog[p], {}) for p in paths}
+    return group | {_FIELD: {"kind": "inline", "must_understand": False, "metadata": nodes}}
+
+
+def below(catalog: Catalog, path: str) -> Catalog:
+    """The catalog of the group at `path`."""
+    prefix = f"{path}/"
+    return {key[len(prefix) :]: node for key, node in catalog.items() if key.startswith(prefix)}
+
+
+def without(catalog: Catalog, path: str) -> Catalog:
+    """Leave out `path` and all that lies below it."""
+    return {key: node for key, node in catalog.items() if not f"{key}/".startswith(f"{path}/")}
+
+
+def _checked(entries: Any, where: str) -> Catalog:
+    if not isinstance(entries, dict) or not all(isinstance(e, dict) for e in entries.values()):
+        raise MetadataError(f"{where}: the consolidated metadata is not an object of objects.")
+    for path in entries:
+        if "\0" in path or {"", ".", ".."} & set(path.split("/")):
+            raise MetadataError(
+                f"{where}: the consolidated metadata names {path!r}, "
+                "which is not a path inside the group."
+            )
+    return entries
