@@ -59,7 +59,7 @@ def pixels(shape, dtype="uint16", seed=0):
     y, x = np.ogrid[: shape[-2], : shape[-1]]
     for n, plane in enumerate(values.reshape(-1, *shape[-2:])):
         structure = (np.sin(y / 37 + n / 23) * np.cos(x / 53 - n / 31) + 1) / 2
-        plane[...] = 100 + rng.poisson(20 + 1480 * structure**2)
+        plane[...] = 100 + rng.poisson(20 + 1480 * structure**10)
     return values
 
 

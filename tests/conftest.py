@@ -30,3 +30,20 @@ def test_data():
 def path(tmp_path):
     """Where a test may create an array or a group."""
     return tmp_path / "data.zarr"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _refuse_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _refuse_skip((yield))
+
+
+def _refuse_skip(report):
+    """Where everything is meant to be installed, a skip is a failure."""
+    if report.skipped and os.environ.get("SHARDWISE_TESTS_MAY_SKIP") == "no":
+        report.outcome, report.longrepr = "failed", f"No test may skip here: {report.longrepr}"
+    return report

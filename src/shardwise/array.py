@@ -161,7 +161,7 @@ class Array:
         whole_chunks.delete_chunks(self._stored, coords)
 
     def resize(self, shape: int | Sequence[int] | Mapping[Any, int]) -> None:
-        """Change the shape. Cells that are cut off are erased, and new cells have the fill value."""
+        """Change the shape. Cells that are cut off are erased; new ones have the fill value."""
         lengths = shape if isinstance(shape, Mapping) else as_shape(shape)
         self._renew(
             resize(
@@ -178,10 +178,10 @@ class Array:
 
         def grown(now: StoredArray) -> Shape:
             shape = list(now.geometry.shape)
-            if block.ndim == len(shape):
-                if block.shape == (*shape[:along], block.shape[along], *shape[along + 1 :]):
-                    shape[along] += block.shape[along]
-                    return tuple(shape)
+            across = [n for axis, n in enumerate(block.shape) if axis != along]
+            if block.ndim == len(shape) and across == shape[:along] + shape[along + 1 :]:
+                shape[along] += block.shape[along]
+                return tuple(shape)
             raise ArgumentError(
                 f"Cannot append values of shape {block.shape} to an array of shape "
                 f"{now.geometry.shape} along axis {along}: all other axes must match."

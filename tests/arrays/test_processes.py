@@ -53,7 +53,8 @@ def test_ctrl_c_stops_a_long_read_and_a_long_write(path):
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         noise = np.random.default_rng(0).integers(1, 9, (64, 1 << 14), "u1")
         a = sw.create_array(sys.argv[1], shape=(100_000, *noise.shape), dtype="u1", fsync=False,
-                            chunks=(1, 1, 1 << 14), shards=(10_000, *noise.shape), compressors="gzip:1")
+                            chunks=(1, 1, 1 << 14), shards=(10_000, *noise.shape),
+                            compressors="gzip:1")
         def interrupted(call):
             signal.setitimer(signal.ITIMER_REAL, 0.03)
             try:

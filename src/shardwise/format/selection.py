@@ -95,9 +95,9 @@ def select(key: Any, shape: Shape, style: Style = "numpy") -> Selection:
 def _classify(item: Any) -> Any:
     if item is None or item is ... or isinstance(item, slice):
         return item
-    if isinstance(item, SupportsIndex) and not isinstance(item, bool) and not np.ndim(item):
-        if np.asarray(item).dtype.kind in "iuO":
-            return operator.index(item)
+    is_number = isinstance(item, SupportsIndex) and not np.ndim(item)
+    if is_number and np.asarray(item).dtype.kind in "iuO":
+        return operator.index(item)
     try:
         array = np.asarray(item)
     except ValueError as error:
