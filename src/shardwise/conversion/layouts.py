@@ -1,0 +1,86 @@
+"""Chunks and shards for every array of a dataset."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwise.conversion.dataset import Dataset
+from shardwise.errors import ArgumentError
+from shardwise.format.axes import Names, PerAxis
+from shardwise.format.costs import StorageKind
+from shardwise.format.geometry import Shape
+from shardwise.format.layout import Chunks, Layout, Shards, best_layouts, gather_needs
+from shardwise.format.reads import Reads, weighted
+from shardwise.format.search import Needs
+
+
+class _Outline(NamedTuple):
+    shape: Shape
+    dtype: np.dtype[Any]
+    names: Names
+
+    def takes(self, value: Any) -> bool:
+        """A dict is for arrays with all of its axes, and a tuple for those of its rank."""
+        rank = len(self.shape)
+        if isinstance(value, Mapping):
+            return all(axis in (*(self.names or ()), *range(-rank, rank)) for axis in value)
+        is_shape = isinstance(value, Sequence | np.ndarray) and not isinstance(value, str)
+        return not is_shape or len(value) == rank
+
+    def __str__(self) -> str:
+        return f"axes {tuple(self.names)}" if self.names else f"{len(self.shape)} unnamed axes"
+
+
+def plan_dataset(
+    dataset: Dataset,
+    *,
+    chunks: Chunks = "auto",
+    shards: Shards = "auto",
+    reads: Reads = None,
+    writes: PerAxis | None = None,
+    max_files: int | None = None,
+    storage: StorageKind = "local",
+) -> dict[str, Layout]:
+    """A layout for each array, derived ones too. `max_files` counts every file of the target."""
+    outlines = _outlines(dataset)
+    pairs = weighted(reads)
+    given = [("chunks", chunks), ("shards", shards), ("writes", writes)]
+    for what, value in [*given, *(("reads", shape) for shape, _ in pairs)]:
+        if outlines and not any(outline.takes(value) for outline in outlines.values()):
+            found = "; ".join(dict.fromkeys(map(str, outlines.values())))
+            raise ArgumentError(f"{what}: {value!r} fits no array. The source has {found}.")
+
+    def needs_of(outline: _Outline) -> Needs:
+        return gather_needs(
+            outline.shape,
+            outline.dtype,
+            chunks if outline.takes(chunks) else "auto",
+            shards if outline.takes(shards) else "auto",
+            outline.names,
+            storage,
+            reads=[pair for pair in pairs if outline.takes(pair[0])],
+            writes=writes if outline.takes(writes) else None,
+        )
+
+    needs = list(map(needs_of, outlines.values()))
+    return dict(zip(outlines, best_layouts(needs, max_files, _other_files(dataset)), strict=True))
+
+
+def count_files(dataset: Dataset, layouts: Mapping[str, Layout]) -> int:
+    """The most files that the converted dataset can have."""
+    return _other_files(dataset) + sum(layout.files for layout in layouts.values())
+
+
+def _other_files(dataset: Dataset) -> int:
+    return len(dataset.groups) + len(dataset.files)
+
+
+def _outlines(dataset: Dataset) -> dict[str, _Outline]:
+    outlines = {
+        path: _Outline(tuple(node.cells.shape), np.dtype(node.cells.dtype), node.dimension_names)
+        for path, node in dataset.arrays.items()
+    }
+    for path, derived in dataset.derived.items():
+        outlines[path] = outlines[derived.parent]._replace(shape=derived.shape)
+    return outlines
