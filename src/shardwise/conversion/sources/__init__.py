@@ -1,1 +1,31 @@
-"""Whatever `convert` can read, as a `Dataset`."""
+"""Open whatever can be converted, as the nodes that it will become."""
+
+import os
+import re
+from typing import Any
+
+from shardwise.array import Array
+from shardwise.conversion.dataset import Dataset
+from shardwise.conversion.sources.files import is_plain, open_files
+from shardwise.conversion.sources.hierarchy import open_hierarchy
+from shardwise.errors import ArgumentError
+from shardwise.group import Group, store_of
+from shardwise.stores import StorageOptions, open_store
+from shardwise.stores.base import Access
+
+
+def open_dataset(source: Any, storage_options: StorageOptions = None) -> Dataset:
+    """Only metadata is read. Each node has the attributes that it needs in Zarr v3."""
+    if isinstance(source, Array | Group):
+        return open_hierarchy(store_of(source))
+    if isinstance(source, list | tuple) or (_is_local(source) and is_plain(source)):
+        if storage_options:
+            raise ArgumentError("storage_options apply to URLs, and the source is local.")
+        return open_files(source)
+    return open_hierarchy(open_store(source, Access(), storage_options))
+
+
+def _is_local(source: Any) -> bool:
+    return isinstance(source, os.PathLike) or (
+        isinstance(source, str) and bool(source) and not re.match(r"\w[\w+]*://", source)
+    )

@@ -1,0 +1,204 @@
+"""The pixels of TIFF files. tifffile finds and decodes them; nothing here keeps a file open."""
+
+import functools
+import itertools
+import logging
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tifffile
+from numpy.typing import NDArray
+
+from shardwise.conversion.sources.raw import RawArray, cut_short
+from shardwise.errors import CorruptDataError, ShardwiseError
+from shardwise.format.geometry import (
+    Box,
+    Shape,
+    block_box,
+    blocks_touched,
+    box_shape,
+    grid_shape,
+    intersect,
+    ravel,
+    relative_to,
+)
+
+_errors = ContextVar[list[str] | None]("errors", default=None)
+
+
+@contextmanager
+def strictly(where: str) -> Iterator[None]:
+    """tifffile logs much damage and goes on, with zeros for what is lost. Raise instead."""
+    logging.getLogger("tifffile").addFilter(_note_error)
+    errors: list[str] = []
+    token = _errors.set(errors)
+    try:
+        yield
+    except ShardwiseError:
+        raise
+    except Exception as error:  # Each codec has its own kinds.
+        raise CorruptDataError(f"Cannot read {where}: {error}") from error
+    finally:
+        _errors.reset(token)
+    if errors:
+        raise CorruptDataError(f"{where} is damaged or cut short: {errors[0]}")
+
+
+def _note_error(record: logging.LogRecord) -> bool:
+    errors, message = _errors.get(), record.getMessage()
+    # A tag that cannot be parsed is also logged as an error, but costs no pixels.
+    if errors is None or record.levelno < logging.ERROR or "TiffTag" in message:
+        return True
+    errors.append(message)
+    return False
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """What pages share. A page's axes are: separate samples, depth, y, x, interleaved samples."""
+
+    path: str
+    offset: int  # Of a page with this encoding.
+    shape: Shape
+    segment: Shape  # A strip or a tile.
+    dtype: np.dtype[Any]
+    empty_value: Any  # Of segments that a sparse file leaves out.
+
+    @classmethod
+    def of(cls, page: Any) -> "Encoding":
+        *_, length, width, samples = page.shaped
+        area = (page.tiledepth, page.tilelength, page.tilewidth)
+        segment = (
+            1,
+            *(area if page.is_tiled else (1, page.rowsperstrip or length, width)),
+            samples,
+        )
+        path = page.parent.filehandle.path
+        return cls(path, page.offset, page.shaped, segment, page.dtype, page.nodata)
+
+
+@functools.lru_cache(256)
+def _decoder(encoding: Encoding) -> Any:
+    with tifffile.TiffFile(encoding.path) as file:
+        file.filehandle.seek(encoding.offset)
+        page = tifffile.TiffPage(file, 0)
+        return functools.partial(page.decode, jpegheader=page.jpegheader)
+
+
+@dataclass(frozen=True)
+class EncodedPage:
+    path: str
+    encoding: Encoding
+    extents: NDArray[np.int64]  # The offset and the size of each segment.
+    jpeg_tables: bytes | None
+
+    @property
+    def chunks(self) -> Shape:
+        return tuple(map(min, self.encoding.segment, self.encoding.shape))
+
+    def __getitem__(self, box: Box) -> NDArray[Any]:
+        encoding = self.encoding
+        out = np.empty(box_shape(box), encoding.dtype)
+        grid = grid_shape(encoding.shape, encoding.segment)
+        with open(self.path, "rb") as file:
+            for coords in blocks_touched(box, encoding.segment):
+                segment, number = block_box(coords, encoding.segment), ravel(coords, grid)
+                part = intersect(segment, box)
+                offset, size = self.extents[number].tolist()
+                if not offset or not size:
+                    out[relative_to(part, box)] = encoding.empty_value
+                    continue
+                file.seek(offset)
+                if len(data := file.read(size)) < size:
+                    raise cut_short(self.path, offset + size)
+                with strictly(f"{self.path} (the strip or tile at byte {offset})"):
+                    values = _decoder(encoding)(data, number, jpegtables=self.jpeg_tables)[0]
+                    out[relative_to(part, box)] = values[None][relative_to(part, segment)]
+        return out
+
+
+Page = RawArray | EncodedPage
+
+
+def pages_of(series: Any) -> list[Page]:
+    key = series.keyframe
+    if (offset := series.dataoffset) is not None and not series.is_multifile:
+        # ImageJ describes only the first page of a large file.
+        count = math.prod(series.shape) // math.prod(key.shaped)
+        pages: list[Page] = [_raw_page(key, key, offset + n * key.nbytes) for n in range(count)]
+        _check_size(pages[0].path, offset + count * key.nbytes)
+        return pages
+    encodings: dict[int, Encoding] = {}
+    return [_page(page, encodings) for page in series]
+
+
+def _page(page: Any, encodings: dict[int, Encoding]) -> Page:
+    key, path = page.keyframe, page.parent.filehandle.path
+    extents = np.array([page.dataoffsets, page.databytecounts], np.int64).T
+    ends = extents.sum(axis=1)
+    _check_size(path, int(ends.max()))
+    is_one_run = (ends[:-1] == extents[1:, 0]).all() and extents[:, 1].sum() >= key.nbytes
+    if key.is_final and is_one_run:
+        return _raw_page(page, key, int(extents[0, 0]))
+    if key.hash not in encodings:
+        encodings[key.hash] = Encoding.of(key)
+    encoding = encodings[key.hash]
+    if len(extents) < math.prod(grid_shape(encoding.shape, encoding.segment)):
+        raise CorruptDataError(f"{path}: page {page.index} lacks some of its strips or tiles.")
+    return EncodedPage(path, encoding, extents, page.jpegtables)
+
+
+def _raw_page(page: Any, key: Any, offset: int) -> RawArray:
+    dtype = key.dtype.newbyteorder(page.parent.byteorder)
+    return RawArray(page.parent.filehandle.path, offset, key.shaped, dtype)
+
+
+def _check_size(path: str, needed: int) -> None:
+    if os.path.getsize(path) < needed:
+        raise cut_short(path, needed)
+
+
+@dataclass(frozen=True)
+class Planes:
+    """Cells whose last axes are y and x, with a table of where each plane lies."""
+
+    pages: list[Page]
+    # For each plane: its page, and there its separate sample, depth and interleaved sample.
+    table: NDArray[np.int64]
+    plane_shape: Shape
+    dtype: np.dtype[Any]
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.table.shape[:-1], *self.plane_shape)
+
+    @functools.cached_property
+    def chunks(self) -> Shape:
+        _, depth, length, width, _ = map(max, zip(*(p.chunks for p in self.pages), strict=True))
+        together = []
+        for axis in range(self.table.ndim - 1):
+            line = np.moveaxis(self.table, axis, -2)[(0,) * (self.table.ndim - 2)]
+            segments = line[:, :3] // (1, 1, depth)
+            together.append(int((segments == segments[0]).all(axis=1).sum()))
+        return (*together, length, width)
+
+    def __getitem__(self, box: Box) -> NDArray[Any]:
+        out, table = np.empty(box_shape(box), self.dtype), self.table[box[:-2]]
+        wanted = defaultdict(list)
+        for index in itertools.product(*map(range, table.shape[:-1])):
+            page, separate, depth, sample = table[index].tolist()
+            wanted[page, separate].append((depth, sample, index))
+        for (page, separate), planes in wanted.items():
+            depths, samples, _ = zip(*planes, strict=True)
+            deep, wide = (slice(min(ns), max(ns) + 1) for ns in (depths, samples))
+            values = self.pages[page][slice(separate, separate + 1), deep, *box[-2:], wide]
+            for depth, sample, index in planes:
+                out[index] = values[0, depth - deep.start, :, :, sample - wide.start]
+        return out

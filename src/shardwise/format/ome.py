@@ -1,0 +1,145 @@
+"""What the attributes of OME-Zarr groups mean, in versions 0.1 to 0.6."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise.errors import MetadataError
+from shardwise.format.documents import Document
+
+VERSION = "0.5"  # The one that we write.
+AXIS_ORDER = "tczyx"
+
+_AXIS_TYPES = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
+
+
+@dataclass(frozen=True)
+class Level:
+    """Along each axis, the centre of cell `i` lies at `translation + i * scale`."""
+
+    path: str
+    scale: tuple[float, ...]
+    translation: tuple[float, ...]
+
+    def coarsened(self, path: str, factors: Sequence[float]) -> "Level":
+        """A coarse cell's centre lies amid those of the cells that it covers."""
+        steps = list(zip(self.scale, self.translation, factors, strict=True))
+        return Level(
+            path,
+            tuple(size * factor for size, _, factor in steps),
+            tuple(shift + size * (factor - 1) / 2 for size, shift, factor in steps),
+        )
+
+
+@dataclass(frozen=True)
+class Image:
+    axes: tuple[Document, ...]  # Each has a "name", and may have a "type" and a "unit".
+    levels: tuple[Level, ...]  # The largest first.
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(axis["name"] for axis in self.axes)
+
+
+def ome_of(attributes: Mapping[str, Any]) -> Document:
+    """The OME keys, which from 0.5 on lie under "ome". Before, they lie among all others."""
+    ome = attributes.get("ome")
+    return dict(ome if isinstance(ome, dict) else attributes)
+
+
+def multiscales_of(attributes: Mapping[str, Any]) -> list[Document]:
+    """Other conventions use the key "multiscales" too; their entries are left out."""
+    return [
+        entry
+        for entry in _items(ome_of(attributes), "multiscales")
+        if _paths(entry, "datasets") and len(_paths(entry, "datasets")) == len(entry["datasets"])
+    ]
+
+
+def read_image(attributes: Mapping[str, Any], where: str) -> Image | None:
+    """A group's first multiscale image, with the transforms that its levels share applied."""
+    if not (entries := multiscales_of(attributes)):
+        return None
+    try:
+        axes = read_axes(entries[0])
+        shared = entries[0].get("coordinateTransformations") or []
+        if "coordinateSystems" in entries[0]:  # There, these lead on to other systems.
+            shared = []
+        return Image(axes, tuple(read_level(d, len(axes), shared) for d in entries[0]["datasets"]))
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        raise MetadataError(f"{where}: cannot use the multiscales metadata: {error!r}.") from error
+
+
+def read_axes(multiscale: Document) -> tuple[Document, ...]:
+    """Before 0.3 there were always five axes, and in 0.3 they were only names."""
+    systems = multiscale.get("coordinateSystems")
+    axes = systems[0]["axes"] if systems else multiscale.get("axes") or AXIS_ORDER
+    return tuple(
+        new_axis(axis) if isinstance(axis, str) else new_axis(axis["name"]) | axis for axis in axes
+    )
+
+
+def read_level(dataset: Document, rank: int, shared: Sequence[Document] = ()) -> Level:
+    scale, translation = [1.0] * rank, [0.0] * rank
+    for outer in [*(dataset.get("coordinateTransformations") or []), *shared]:
+        for step in outer.get("transformations", [outer]):
+            factors = list(map(float, step.get("scale", [1] * rank)))
+            shifts = list(map(float, step.get("translation", [0] * rank)))
+            scale = [a * b for a, b in zip(scale, factors, strict=True)]
+            translation = [a * b + c for a, b, c in zip(translation, factors, shifts, strict=True)]
+    return Level(str(dataset["path"]), tuple(scale), tuple(translation))
+
+
+def is_label(attributes: Mapping[str, Any]) -> bool:
+    return "image-label" in ome_of(attributes)
+
+
+def label_paths(attributes: Mapping[str, Any]) -> list[str]:
+    """The label images of an image's "labels" group."""
+    return [name for name in _items(ome_of(attributes), "labels") if isinstance(name, str)]
+
+
+def well_paths(attributes: Mapping[str, Any]) -> list[str]:
+    """The wells of a plate, such as "B/03"."""
+    return _paths(ome_of(attributes).get("plate"), "wells")
+
+
+def field_paths(attributes: Mapping[str, Any]) -> list[str]:
+    """The images of a well."""
+    return _paths(ome_of(attributes).get("well"), "images")
+
+
+def shrinkage(length: int, coarse_length: int) -> float:
+    """The factor between two levels, which is whole if only rounding keeps it from that."""
+    ratio = max(1, length) / max(1, coarse_length)
+    wholes = (2 ** round(math.log2(ratio)), max(1, round(ratio)))
+    return float(next((n for n in wholes if abs(length / n - coarse_length) < 1), ratio))
+
+
+def new_axis(name: str, unit: str | None = None) -> Document:
+    axis = {"name": name, "type": _AXIS_TYPES.get(name.lower()), "unit": unit}
+    return {key: value for key, value in axis.items() if value}
+
+
+def dump_level(level: Level) -> Document:
+    steps = [{"type": "scale", "scale": list(level.scale)}]
+    if any(level.translation):
+        steps.append({"type": "translation", "translation": list(level.translation)})
+    return {"path": level.path, "coordinateTransformations": steps}
+
+
+def dump_image(image: Image) -> Document:
+    """What a new image has under "ome"."""
+    multiscale = {"axes": list(image.axes), "datasets": list(map(dump_level, image.levels))}
+    return {"version": VERSION, "multiscales": [multiscale]}
+
+
+def _items(holder: Any, key: str) -> list[Any]:
+    items = holder.get(key) if isinstance(holder, dict) else None
+    return items if isinstance(items, list) else []
+
+
+def _paths(holder: Any, key: str) -> list[str]:
+    items = _items(holder, key)
+    return [str(item["path"]) for item in items if isinstance(item, dict) and "path" in item]
