@@ -1,30 +1,30 @@
 """New arrays."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardwise.array import Array, stored_of
-from shardwise.engine.copy import copy_block, copy_shard
-from shardwise.engine.nodes import JOURNAL_KEY, create_node
+from shardwise.array import Array
+from shardwise.engine.fill import fill_arrays
+from shardwise.engine.nodes import JOURNAL_KEY, create_node, find_node, publish_node
+from shardwise.engine.origins import check_unread, library_of
 from shardwise.engine.stored import StoredArray
-from shardwise.engine.targets import check_apart, clear_node, holds_node
-from shardwise.engine.threads import run_all
-from shardwise.engine.write import cast, cover_of, shard_workers
+from shardwise.engine.targets import clear_node, holds_node
+from shardwise.engine.write import cast
 from shardwise.errors import ArgumentError, ExistsError
 from shardwise.format.axes import as_shape
 from shardwise.format.compressors import Compressors
-from shardwise.format.documents import Document, is_array
+from shardwise.format.costs import StorageKind
+from shardwise.format.documents import Document, dump_document, is_array
 from shardwise.format.dtypes import storable_dtype
-from shardwise.format.geometry import box_shape
 from shardwise.format.layout import Chunks, Shards, choose_layout
 from shardwise.format.metadata import ArrayMetadata, new_array, parse_array
 from shardwise.stores import StorageOptions, open_store
-from shardwise.stores.base import Access, Store
-
-_COPY_BYTES = 256 << 20
+from shardwise.stores.base import Access, Commit, Store
 
 
 def create_array(
@@ -47,30 +47,35 @@ def create_array(
 ) -> Array:
     """Create a Zarr v3 array from `shape` and `dtype`, or from `data`, which is streamed.
 
-    With `exist_ok`, many jobs may race to create the same array: one wins and writes any `data`,
-    and the rest open it. `overwrite` replaces only a Zarr array or group.
+    An array from `data` cannot be opened until it is complete. But with `exist_ok`, many jobs may
+    race to create the same array: one wins and writes any `data`, and the rest open it at once.
+    `overwrite` replaces only a Zarr array or group, and never one that `data` refers to.
     """
     store = open_store(target, Access(True, fsync, locking), storage_options)
     if data is not None:
-        if not all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__")):
-            data = np.asarray(data) if dtype is None else cast(data, storable_dtype(dtype))
+        dimension_names = _names_of(data) if dimension_names is None else dimension_names
+        data, dtype = _as_source(data, dtype)
         if shape is not None and as_shape(shape) != tuple(data.shape):
             raise ArgumentError(f"shape is {shape}, but data has shape {tuple(data.shape)}.")
-        shape, dtype = tuple(data.shape), data.dtype if dtype is None else dtype
-        check_apart(store, _places_of(data))
+        shape = tuple(data.shape)
+        if overwrite or isinstance(data, Array):
+            check_unread(store, data)
     if shape is None or dtype is None:
         raise ArgumentError("create_array needs either data, or both shape and dtype.")
 
     extent, cell = as_shape(shape), storable_dtype(dtype)
-    layout = choose_layout(extent, cell, chunks, shards, dimension_names)
+    storage: StorageKind = "remote" if store.max_conditional_bytes else "local"
+    layout = choose_layout(extent, cell, chunks, shards, dimension_names, storage)
     metadata = new_array(
         extent, cell, *layout, compressors, fill_value, dimension_names, attributes
     )
     stored = StoredArray(store, metadata)
     stored.coder(writing=True)  # Unknown codecs fail here, before anything is stored.
-    if isinstance(data, np.ndarray):
-        cast(data[(..., *[slice(1)] * data.ndim)], cell)
 
+    if data is not None and not exist_ok:
+        with unfinished_node(store, metadata.document, overwrite):
+            fill_arrays([(stored, data)])
+        return Array(stored)
     if (existing := place_node(store, metadata.document, overwrite, exist_ok)) is not None:
         found = parse_array(existing, str(store))
         given = {"chunks": chunks, "shards": shards, "codecs": compressors}
@@ -78,7 +83,7 @@ def create_array(
         _check_same(store, metadata, found, free)
         return Array(StoredArray(store, found))
     if data is not None:
-        _fill(stored, data)
+        fill_arrays([(stored, data)])
     return Array(stored)
 
 
@@ -91,17 +96,47 @@ def place_node(
     if holds_node(store, for_group=not is_array(document) and not overwrite):
         if overwrite:
             clear_node(store)
-        elif not exist_ok and store.stat(JOURNAL_KEY):
-            raise ExistsError(f"{store} holds an unfinished job. To replace it, use overwrite.")
+        elif store.stat(JOURNAL_KEY) and not (exist_ok and find_node(store)):
+            raise _taken(store, None)
     if (existing := create_node(store, document)) is None:
         return None
-    kind = "an array" if is_array(existing) else "a group"
     if not exist_ok or is_array(existing) != is_array(document):
-        raise ExistsError(f"{store} already holds {kind}. To replace it, pass overwrite=True.")
+        raise _taken(store, existing)
     for name, value in document["attributes"].items():
         if (found := (existing.get("attributes") or {}).get(name)) != value:
-            raise ExistsError(f"{store} holds {kind} whose {name!r} is {found!r}, not {value!r}.")
+            raise ExistsError(
+                f"{store} holds {_kind(existing)} whose {name!r} is {found!r}, not {value!r}."
+            )
     return existing
+
+
+@contextmanager
+def unfinished_node(store: Store, document: Document, overwrite: bool) -> Iterator[None]:
+    """Claim a place, and store its document last, so that a write cut short never looks whole."""
+    dump_document(document)  # One that is too large fails here, before anything is replaced.
+
+    def claim(commit: Commit) -> None:
+        if store.stat(JOURNAL_KEY):
+            raise _taken(store, None)
+        if existing := find_node(store):
+            raise _taken(store, existing)
+        commit([b"{}"], None)
+
+    if holds_node(store) and overwrite:
+        clear_node(store)
+    store.update(JOURNAL_KEY, claim)
+    yield
+    publish_node(store, document)
+    store.put(JOURNAL_KEY, None)
+
+
+def _kind(document: Document) -> str:
+    return "an array" if is_array(document) else "a group"
+
+
+def _taken(store: Store, existing: Document | None) -> ExistsError:
+    what = f"already holds {_kind(existing)}" if existing else "holds an unfinished job"
+    return ExistsError(f"{store} {what}. To replace it, pass overwrite=True.")
 
 
 def _check_same(store: Store, wanted: ArrayMetadata, found: ArrayMetadata, free: set[str]) -> None:
@@ -121,23 +156,29 @@ def _check_same(store: Store, wanted: ArrayMetadata, found: ArrayMetadata, free:
             raise ExistsError(f"{store} holds an array with {name} {theirs}, not {ours}.")
 
 
-def _places_of(data: Any) -> list[Store]:
-    """Where `data` is stored, as far as it tells."""
-    if isinstance(data, Array):
-        return [stored_of(data).store]
-    if type(data).__module__.startswith("zarr."):
-        root = getattr(data.store, "root", None)
-        return [open_store(root / data.path, Access())] if root else []
-    path = getattr(getattr(data, "file", data), "filename", None)  # h5py, or a memory map.
-    return [open_store(path, Access())] if path else []
+def _names_of(data: Any) -> Sequence[str | None] | None:
+    if library_of(data) == "xarray":
+        return list(map(str, data.dims))
+    return getattr(getattr(data, "metadata", data), "dimension_names", None)
 
 
-def _fill(stored: StoredArray, data: Any) -> None:
-    workers = shard_workers(stored)
-    block = copy_block(stored, _COPY_BYTES // workers)
-
-    def copy(number: int) -> None:
-        cells = int(np.prod(box_shape(stored.geometry.shard_box(number))))
-        copy_shard(stored, number, data.__getitem__, block, cover_of(stored, number, cells))
-
-    run_all(copy, range(stored.geometry.shard_count), workers)
+def _as_source(data: Any, dtype: DTypeLike | None) -> tuple[Any, DTypeLike]:
+    """Something that can be read by box, and the type to store it as."""
+    if library_of(data) == "xarray":
+        # Without Dask, `data.data` would load all of a lazy variable.
+        data = getattr(data, "variable", data) if data.chunks is None else data.data
+    if library_of(data) == "dask":
+        if any(map(math.isnan, data.shape)):
+            raise ArgumentError("data has an unknown shape. Call its compute_chunk_sizes() first.")
+        return data, data.dtype if dtype is None else dtype
+    is_sliceable = all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__"))
+    if not is_sliceable or library_of(data) == "pandas":
+        data = np.asarray(data) if dtype is None else cast(data, storable_dtype(dtype))
+    # A first cell shows that the source can be read, before anything is replaced. It also has the
+    # true type, which for a packed netCDF variable is not its `dtype`.
+    first = np.asarray(data[(slice(1),) * len(data.shape)])
+    if dtype is None:
+        is_number = first.dtype.kind in "biufc"
+        dtype = first.dtype if is_number else data.dtype
+    cast(first, storable_dtype(dtype))
+    return data, dtype
