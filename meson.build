@@ -30,10 +30,18 @@ foreach name : ['blosc', 'boxes', 'bytes', 'codec', 'pieces', 'pool', 'scratch',
 endforeach
 py.extension_module('_chunks', sources, dependencies: [codecs, dependency('threads')], kwargs: settings)
 
+# Nothing reads floating-point exception flags. Saying so lets the compiler vectorise the loops
+# that skip NaN, and changes no result.
+py.extension_module(
+  '_reduce',
+  [kernel / '_reduce.pyx', kernel / 'c/reduce.c'],
+  kwargs: settings + {'c_args': settings['c_args'] + ['-fno-trapping-math', '-ffp-contract=off']},
+)
+
 install_subdir(
   'src/shardwise',
   install_dir: py.get_install_dir(),
   install_tag: 'python-runtime',
   exclude_directories: ['kernel/c'],
-  exclude_files: ['kernel/_c.pxd', 'kernel/_chunks.pyx'],
+  exclude_files: ['kernel/_c.pxd', 'kernel/_chunks.pyx', 'kernel/_reduce.pyx'],
 )

@@ -1,0 +1,85 @@
+# cython: language_level=3, boundscheck=False, wraparound=False
+"""Reductions that skip NaN. `_reduce.pyi` describes them."""
+
+from libc.stdint cimport int64_t
+
+import numpy as np
+
+
+cdef extern from "c/reduce.h" nogil:
+    ctypedef enum sw_operation:
+        SW_SUMS
+        SW_EXTREMES
+        SW_SPREAD
+
+    ctypedef struct sw_reduction:
+        sw_operation operation
+        const void *values
+        bint doubles
+        int64_t outer, length, inner
+        const int64_t *edges
+        int64_t groups
+        const double *weights
+        int64_t weight_steps[3]
+        double *a
+        double *b
+
+    void sw_reduce(const sw_reduction *job)
+
+
+cdef double ONE = 1
+
+
+def sums(values, edges, weights):
+    return _reduce(SW_SUMS, values, edges, weights, None)
+
+
+def extremes(values, edges):
+    return _reduce(SW_EXTREMES, values, edges, None, None)
+
+
+def spread(values, edges, weights, means):
+    return _reduce(SW_SPREAD, values, edges, weights, np.array(means, np.float64, order="C"))[1]
+
+
+cdef tuple _reduce(sw_operation operation, values, const int64_t[::1] edges, weights, means):
+    cdef sw_reduction job
+    cdef const float[:, :, ::1] floats
+    cdef const double[:, :, ::1] doubles
+    cdef const double[:, :, :] factors
+    cdef double[:, :, ::1] a, b
+    cdef Py_ssize_t n
+
+    job.operation = operation
+    job.outer, job.length, job.inner = values.shape
+    job.doubles = values.dtype != np.float32
+    if job.doubles:
+        doubles = values
+        job.values = &doubles[0, 0, 0]
+    else:
+        floats = values
+        job.values = &floats[0, 0, 0]
+
+    job.edges, job.groups = &edges[0], edges.shape[0] - 1
+    for n in range(job.groups):
+        if not 0 <= edges[n] <= edges[n + 1] <= job.length:
+            raise ValueError("The edges must rise, and lie within the values.")
+
+    job.weights, job.weight_steps = &ONE, [0, 0, 0]
+    if weights is not None:
+        if weights.shape != values.shape:
+            raise ValueError("The weights must have the shape of the values.")
+        factors = weights if weights.strides[2] in (0, 8) else weights.copy()
+        job.weights = &factors[0, 0, 0]
+        for n in range(3):
+            job.weight_steps[n] = factors.strides[n] // 8
+
+    shape = (job.outer, job.groups, job.inner)
+    first, second = np.empty(shape) if means is None else means, np.empty(shape)
+    if first.shape != shape:
+        raise ValueError("The means must have the shape of the result.")
+    a, b = first, second
+    job.a, job.b = &a[0, 0, 0], &b[0, 0, 0]
+    with nogil:
+        sw_reduce(&job)
+    return first, second
