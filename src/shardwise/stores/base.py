@@ -59,6 +59,8 @@ class Store(ABC):
 
     # Whether `open` works. Otherwise all bytes come through `read`.
     has_files: bool = False
+    # Whether `entries` and `names` work. Otherwise they raise StoreError.
+    can_list: bool = True
     # Whether a commit can delete a value on the condition of its version.
     deletes_conditionally: ClassVar[bool] = True
     # The largest value that a commit with an expected version can take.
@@ -89,6 +91,10 @@ class Store(ABC):
         A negative `start` comes without `stop`. Raises Conflict if `version` is not current.
         """
 
+    def reads_ranges(self) -> bool:
+        """Whether a part of a value costs less than all of it, and tells its version."""
+        return True
+
     def open(self, key: str) -> File | None:
         """The value as part of an open file, in a store that `has_files`."""
         raise NotImplementedError
@@ -107,6 +113,10 @@ class Store(ABC):
     def transaction(self, key: str) -> AbstractContextManager[Commit]:
         """Hold the key's lock, where there are locks, for at most one commit."""
         raise ReadOnlyError(f"{self} can only be read.")
+
+    def deletes_safely(self) -> bool:
+        """Whether a commit that expects a version fails if the value has been deleted."""
+        return True
 
     def update(self, key: str, step: Callable[[Commit], T]) -> T:
         """Run `step`, which reads and commits `key`, again until no other writer came between."""

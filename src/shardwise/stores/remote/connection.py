@@ -1,0 +1,100 @@
+"""One client for each bucket and set of options, and what we have learned of its server."""
+
+import ctypes
+import os
+import sys
+import threading
+import weakref
+from collections import deque
+from contextlib import suppress
+
+from shardwise.stores.remote.client import Client
+from shardwise.stores.remote.helper import HelperClient
+from shardwise.stores.remote.options import ENVIRONMENT_PREFIXES
+from shardwise.stores.remote.settings import Settings
+
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
+
+
+def _was_forked() -> bool:
+    """For a process that imports this module only after its fork."""
+    with suppress(OSError), open("/proc/self/stat") as file:
+        return bool(int(file.read().rpartition(")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+    return False
+
+
+class Connection:
+    """It pickles as its settings. Credentials from the environment stay with each process."""
+
+    # Whether this process may hold a copy of another's obstore.
+    needs_helper = "obstore" in sys.modules and _was_forked()
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.variables = settings, _cloud_variables()
+        self.takes_suffixes = settings.service != "az"
+        self.takes_ranges = self.names_versions = True
+        # Whether a condition fails on a deleted key. None until the conditions have been tested.
+        self.notices_deletes: bool | None = None
+        self._environment = dict(os.environ)
+        self._client: Client | HelperClient | None = None
+        self._renew_locks()
+        if not self.needs_helper:
+            self._client = Client(settings)
+
+    def __reduce__(self) -> tuple[object, tuple[Settings]]:
+        return connect, (self.settings,)
+
+    @property
+    def client(self) -> Client | HelperClient:
+        if isinstance(self._client, Client):
+            return self._client
+        with self._starting:
+            if self._client is None or not self._client.is_alive():
+                self._client = HelperClient(self.settings, self._environment)
+            return self._client
+
+    def key_lock(self, key: str) -> threading.Lock:
+        """Threads of one process take turns, which is cheaper than conflicts at the server."""
+        with self._starting:
+            return self._key_locks.setdefault(key, threading.Lock())
+
+    def leave_to_parent(self) -> None:
+        if isinstance(self._client, HelperClient):
+            self._client.close()
+        # Freeing a client would signal the event queue that the parent still uses.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._client))
+        self._client = None
+        self._renew_locks()
+
+    def _renew_locks(self) -> None:
+        self._starting, self.probing = threading.Lock(), threading.Lock()
+        self._key_locks = weakref.WeakValueDictionary[str, threading.Lock]()
+
+
+_all = weakref.WeakSet[Connection]()
+# Kept, so that opening or unpickling an array again finds its sockets open.
+_recent = deque[Connection](maxlen=16)
+
+
+def connect(settings: Settings) -> Connection:
+    variables = _cloud_variables()
+    for connection in _recent.copy():
+        if connection.settings == settings and connection.variables == variables:
+            return connection
+    connection = Connection(settings)
+    _all.add(connection)
+    _recent.appendleft(connection)
+    return connection
+
+
+def _cloud_variables() -> dict[str, str]:
+    return {name: os.environ[name] for name in os.environ if name.startswith(ENVIRONMENT_PREFIXES)}
+
+
+def _after_fork() -> None:
+    Connection.needs_helper = True
+    for connection in _all:
+        connection.leave_to_parent()
+
+
+os.register_at_fork(after_in_child=_after_fork)

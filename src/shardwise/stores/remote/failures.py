@@ -1,0 +1,102 @@
+"""Turn obstore's errors into ours. Its messages can quote credentials, so none passes as it is."""
+
+import errno
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from shardwise.errors import NotFoundError, StoreError
+from shardwise.stores.base import Conflict
+from shardwise.stores.remote.options import ENVIRONMENT_PREFIXES
+
+_SECRET_NAME = re.compile("key|secret|token|sas|auth|cookie|headers|query|string", re.IGNORECASE)
+_STATUS = re.compile(r"status code: (\d{3})([\w ]*)")
+_RANGE_TROUBLE = re.compile("range request|suffix range|range starting|Requested .* got", re.I)
+_DENIED = (
+    "Check the credentials; for public data pass the storage option anon=True. Without the right "
+    "to list a bucket, a server answers so for a missing key too, and shardwise will not guess."
+)
+
+
+class Absent(StoreError):
+    """The server has no such key."""
+
+
+class RangeRefused(StoreError):
+    """The server did not send the range that was asked for."""
+
+
+class Unsupported(StoreError):
+    """The server does not implement this request."""
+
+
+class Unanswered(StoreError):
+    """A request failed in a way that may pass, and it may or may not have taken effect."""
+
+
+def translate(error: Exception, action: str, secrets: list[str]) -> Exception:
+    """`action` is like "read s3://bucket/key"."""
+    text = str(error).partition("\n\nDebug source")[0]
+    found = _STATUS.search(text)
+    status = int(found[1]) if found else None
+    # Of a server's reply only the code is kept: the rest may echo the request's headers.
+    code = match[1] if (match := re.search(r"<Code>(\w+)</Code>", text)) else ""
+    reason = f"the server answered {found[1]}{found[2]} {code}".strip() if found else _cause(error)
+    message = f"Cannot {action}: {redact(reason, secrets)}."
+
+    if re.search(r"/latest/api/token|computeMetadata|/oauth2/|token request", text, re.IGNORECASE):
+        return StoreError(
+            errno.EACCES,
+            f"Cannot {action}: no credentials could be obtained ({redact(reason, secrets)}). Set "
+            "them in the environment or in storage_options; for public data pass anon=True there.",
+        )
+    if code in ("NoSuchBucket", "ContainerNotFound"):
+        return NotFoundError(f"Cannot {action}: the bucket does not exist.")
+    if status in (401, 403):
+        return StoreError(errno.EACCES, f"{message} {_DENIED}")
+    if status in (304, 409, 412) or type(error).__name__ == "PreconditionError":
+        return Conflict()
+    if status == 404 or (status is None and isinstance(error, FileNotFoundError)):
+        return Absent(message)
+    if status in (405, 501) or isinstance(error, NotImplementedError):
+        return Unsupported(message)
+    if status == 416 or (status is None and _RANGE_TROUBLE.search(text)):
+        return RangeRefused(message)
+    if status in (408, 429) or code == "RequestTimeout" or (status or 0) >= 500:
+        return Unanswered(message)
+    if status is None and "HTTP error" in text:
+        return Unanswered(message)
+    return RangeRefused(message) if status == 400 and not code else StoreError(message)
+
+
+def _cause(error: Exception) -> str:
+    """obstore's summary of a failure that has no status, with the system's reason."""
+    summary, _, details = str(error).partition("\n\nDebug source")
+    summary = summary.partition("error response:")[0].rpartition(" - ")[2]
+    if reason := re.search(r'message: "([^"]*)"|(TimedOut|InvalidCertificate)', details):
+        return f"{summary} ({reason[1] or reason[2]})"
+    return summary
+
+
+def redact(text: str, secrets: list[str]) -> str:
+    text = re.sub(r"(://)[^/\s]*@|(://[^\s?]*)\?\S*", r"\1\2", text)
+    for secret in secrets:
+        text = text.replace(secret, "***")
+    return text
+
+
+def secrets_in(options: Mapping[str, Any]) -> list[str]:
+    """The texts that look like credentials, in the options and the environment. Longest first."""
+    variables = {n: v for n, v in os.environ.items() if n.startswith(ENVIRONMENT_PREFIXES)}
+    texts = set(_secret_texts({"environment": variables, "options": options}, False))
+    return sorted((t for t in texts | set(map(unquote, texts)) if len(t) > 3), key=len)[::-1]
+
+
+def _secret_texts(value: Any, secret: bool) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _secret_texts(item, secret or bool(_SECRET_NAME.search(str(name))))
+    elif secret and isinstance(value, str):
+        yield value
