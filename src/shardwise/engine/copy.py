@@ -12,12 +12,20 @@ from shardwise.format.geometry import Box, Shape, split_box
 
 
 def copy_shard(
-    target: StoredArray, number: int, read_box: Callable[[Box], Any], block: Shape, cover: Cover
+    target: StoredArray,
+    number: int,
+    read_box: Callable[[Box], Any],
+    block: Shape | list[Box],
+    cover: Cover,
 ) -> None:
-    """`block` is a multiple of the target's chunks, and one block is in memory at a time."""
+    """One block is in memory at a time.
+
+    `block` is a multiple of the target's chunks, or lists the only blocks that hold anything.
+    """
+    whole = target.geometry.shard_box(number)
 
     def produce(old: Shard | None) -> Iterator[Encoded]:
-        for box in split_box(target.geometry.shard_box(number), block):
+        for box in block if isinstance(block, list) else split_box(whole, block):
             yield from encode_box(target, box, read_box(box), old)
 
     commit_shard(target, number, produce, cover)

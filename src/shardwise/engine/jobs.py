@@ -1,6 +1,8 @@
 """The one runner of long jobs: numbered tasks that each own whole shards, on threads or Dask."""
 
+import functools
 import itertools
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,7 +13,7 @@ from shardwise.engine.journal import Journal
 from shardwise.engine.nodes import JOURNAL_KEY
 from shardwise.engine.targets import clear_node, holds_node
 from shardwise.engine.threads import run_all
-from shardwise.errors import ExistsError
+from shardwise.errors import ExistsError, StoreError
 from shardwise.extras import needs_extra
 from shardwise.format.text import printable
 from shardwise.stores.base import Store
@@ -50,11 +52,13 @@ class Job:
         journal.save()
         return journal
 
-    def run(self, journal: Journal, stage: str, task: Task, count: int, workers: int) -> None:
+    def run(
+        self, journal: Journal, stage: str, task: Task, count: int, workers: int, label: str = ""
+    ) -> None:
         """Run the unfinished ones of `count` tasks. On one machine, `workers` run at a time."""
         todo = journal.unfinished(stage, count)
         left = sum(map(len, todo))
-        with journal.saving(), progress_bar(stage, count, self.progress) as advance:
+        with journal.saving(), progress_bar(label or stage, count, self.progress) as advance:
             advance(count - left)
 
             def finish(tasks: range) -> None:
@@ -65,14 +69,16 @@ class Job:
                 task(number)
                 finish(range(number, number + 1))
 
-            if self.scheduler is None:
+            if self.scheduler is None or not left:
                 run_all(run_one, itertools.chain(*todo), min(workers, left))
             else:
                 size = 1 + left // _CLUSTER_BATCHES
                 batches = (
                     span[at : at + size] for span in todo for at in range(0, len(span), size)
                 )
-                _run_on_cluster(self.scheduler, task, batches, finish)
+                journal.save()
+                work = functools.partial(_run_batch, task, journal.store)
+                _run_on_cluster(self.scheduler, work, batches, finish)
 
 
 @contextmanager
@@ -92,7 +98,10 @@ def progress_bar(label: str, total: int, show: bool | None) -> Iterator[Callable
 
 
 def _run_on_cluster(
-    scheduler: Any, task: Task, batches: Iterator[range], finish: Callable[[range], None]
+    scheduler: Any,
+    work: Callable[[range], range],
+    batches: Iterator[range],
+    finish: Callable[[range], None],
 ) -> None:
     with needs_extra("dask"):
         import cloudpickle
@@ -103,13 +112,13 @@ def _run_on_cluster(
         if not isinstance(scheduler, distributed.Client):
             client = stack.enter_context(distributed.Client(scheduler, set_as_default=False))
         # A result, unlike scattered data, is made again when its worker dies.
-        shared = client.submit(cloudpickle.loads, cloudpickle.dumps(task), pure=False)
+        shared = client.submit(cloudpickle.loads, cloudpickle.dumps(work), pure=False)
         running = distributed.as_completed(loop=client.loop)
         stack.callback(lambda: client.cancel(list(running.futures)))
 
         def submit(count: int) -> None:
             for batch in itertools.islice(batches, count):
-                running.add(client.submit(_run_batch, shared, batch, pure=False))
+                running.add(client.submit(operator.call, shared, batch, pure=False))
 
         submit(max(256, 4 * sum(client.nthreads().values())))
         for future in running:
@@ -117,7 +126,12 @@ def _run_on_cluster(
             submit(1)
 
 
-def _run_batch(task: Task, batch: range) -> range:
+def _run_batch(task: Task, target: Store, batch: range) -> range:
+    if not target.stat(JOURNAL_KEY):
+        raise StoreError(
+            f"A worker does not see the job in {target}. Every worker must reach the target under "
+            "the same path or URL."
+        )
     for number in batch:
         task(number)
     return batch

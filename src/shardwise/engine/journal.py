@@ -20,20 +20,20 @@ class Journal:
 
     def __init__(self, store: Store, settings: Mapping[str, Any]) -> None:
         """`settings` is everything that decides what the tasks write, as JSON values."""
-        self._store = store
-        self._settings = {name: _digest(value) for name, value in settings.items()}
+        self.store = store
+        self._settings = {name: digest(value) for name, value in settings.items()}
         self._done: dict[str, list[list[int]]] = {}
         self._lock, self._changed = threading.Lock(), threading.Event()
 
     def load(self) -> bool:
         """Take over an unfinished job's record. False if there is none."""
-        found = read_document(self._store, JOURNAL_KEY)
+        found = read_document(self.store, JOURNAL_KEY)
         if found is None or "settings" not in found[0]:
             return False
         before, now = found[0]["settings"], self._settings
         if changed := sorted(n for n in before.keys() | now.keys() if before.get(n) != now.get(n)):
             raise ArgumentError(
-                f"Cannot resume {self._store}: it was started with different {', '.join(changed)}. "
+                f"Cannot resume {self.store}: it was started with different {', '.join(changed)}. "
                 "Use the same settings, or start again with overwrite."
             )
         self._done = found[0]["done"]
@@ -42,10 +42,10 @@ class Journal:
     def save(self) -> None:
         with self._lock:
             data = json.dumps({"settings": self._settings, "done": self._done}).encode()
-        self._store.put(JOURNAL_KEY, [data])
+        self.store.put(JOURNAL_KEY, [data])
 
     def delete(self) -> None:
-        self._store.put(JOURNAL_KEY, None)
+        self.store.put(JOURNAL_KEY, None)
 
     def unfinished(self, stage: str, count: int) -> list[range]:
         edges = [0, *(edge for span in self._done.get(stage, []) for edge in span), count]
@@ -91,5 +91,5 @@ class Journal:
             self.save()
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(to_json(value), sort_keys=True).encode()).hexdigest()[:16]

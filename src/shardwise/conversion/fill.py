@@ -1,0 +1,263 @@
+"""Fill empty arrays from anything that can be read by box, within a memory budget."""
+
+import functools
+import itertools
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from shardwise.array import Array, stored_of
+from shardwise.conversion.blocks import Copy
+from shardwise.conversion.dataset import Cells
+from shardwise.conversion.frames import same_chunks
+from shardwise.conversion.occupancy import Occupancy
+from shardwise.conversion.repack import repack_shard
+from shardwise.conversion.routes import Hop, Route, choose_route
+from shardwise.engine.commit import Cover
+from shardwise.engine.copy import copy_shard
+from shardwise.engine.jobs import Job
+from shardwise.engine.journal import Journal, digest
+from shardwise.engine.stored import StoredArray
+from shardwise.engine.write import shard_workers
+from shardwise.errors import ArgumentError
+from shardwise.format.geometry import (
+    Box,
+    Shape,
+    block_box,
+    box_shape,
+    grid_shape,
+    intersect,
+    relative_to,
+    split_box,
+    unravel,
+    whole_box,
+)
+from shardwise.format.metadata import new_array
+from shardwise.format.selection import Indices
+from shardwise.format.sizes import format_size
+from shardwise.kernel import thread_count
+from shardwise.stores.base import Store
+from shardwise.stores.folders import remove_tree
+
+# Temporary arrays lie beside the journal, where every worker and a resumed job find them.
+SCRATCH = ".shardwise-scratch"
+
+_TEMPORARY_COMPRESSORS = "blosc-lz4,crc32c"
+_UPLOAD_BYTES = 64 << 20
+# Derived cells read their parent in pieces of this size.
+_PARENT_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Fill:
+    """How one array will be written."""
+
+    target: StoredArray
+    cells: Cells
+    route: Route | None  # None if the array has no cells.
+    occupancy: Occupancy | None = None
+    parent: StoredArray | None = None  # What `cells` are derived from.
+
+    @property
+    def copies_bytes(self) -> bool:
+        source = self.occupancy and self.occupancy.source
+        return source is not None and same_chunks(source.metadata, self.target.metadata)
+
+
+def plan_fill(
+    target: StoredArray, cells: Cells, job: Job, parent: StoredArray | None = None
+) -> Fill:
+    """Plan, or refuse, without writing. Cells derived from a `parent` have a `parent_box`."""
+    if 0 in target.geometry.shape:
+        return Fill(target, cells, None)
+    route = _plan_route(target, cells, job, parent)
+    occupancy = None
+    if isinstance(cells, Array) and cells.ndim:
+        source = stored_of(cells)
+        if _absent_means_same(source, target):
+            occupancy = Occupancy.of(source)
+    return Fill(target, cells, route, occupancy, parent)
+
+
+def run_fills(fills: Sequence[Fill], job: Job, journal: Journal, label: str) -> None:
+    """Write the shards of arrays that hold none yet and do not depend on each other."""
+    routes = [(fill, fill.route) for fill in fills if fill.route]
+    for workers in sorted({route.workers for _, route in routes}):
+        direct = [(f, r) for f, r in routes if r.workers == workers and len(r.hops) == 1]
+        passes = [_first_pass(fill, fill.target, route.hops[0]) for fill, route in direct]
+        _run(passes, workers, job, journal, "", label)
+    for fill, route in routes:
+        if len(route.hops) > 1:
+            _run_staged(fill, route, job, journal, label)
+
+
+def _plan_route(target: StoredArray, cells: Cells, job: Job, parent: StoredArray | None) -> Route:
+    # Other libraries assemble a box from pieces, and so may hold it twice.
+    held = 1 if isinstance(cells, Array) else 2
+    fixed = 0 if target.store.has_files else min(2 * target.shard_nbytes, _UPLOAD_BYTES)
+    if parent:
+        fixed += 4 * max(parent.metadata.chunk_nbytes, min(Array(parent).nbytes, _PARENT_BYTES))
+    copy = Copy(
+        target.geometry,
+        tuple(max(1, length) for length in cells.chunks),
+        target.metadata.dtype.itemsize,
+        thread_count(),
+        in_parallel=isinstance(cells, Array),
+        held_per_byte=held,
+        fixed_bytes=fixed,
+    )
+    workers = shard_workers(target) if job.scheduler is None else 1
+    if route := choose_route(copy, job.memory, workers):
+        return route
+    least = replace(copy, in_parallel=False).memory(copy.target.chunks, 1)
+    raise ArgumentError(
+        f"Writing {target.store} needs {format_size(1.01 * least)} "
+        f"of memory, and {format_size(job.memory)} are allowed: the source's chunks are "
+        f"{copy.source_chunks} and the target's {copy.target.chunks}, {copy.target.slots:,} to a "
+        "shard. Allow more memory, or choose smaller chunks."
+    )
+
+
+def _absent_means_same(source: StoredArray, target: StoredArray) -> bool:
+    theirs, ours = source.metadata.fill, target.metadata.fill
+    return bool(theirs == ours) if ours.dtype.hasobject else theirs.tobytes() == ours.tobytes()
+
+
+def _factors(cells: Any) -> Shape:
+    return box_shape(cells.parent_box(whole_box([1] * len(cells.shape))))
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """The tasks that write one array. Each owns a box of shape `task`: whole shards."""
+
+    target: StoredArray
+    read: Callable[[Box], Any]
+    block: Shape
+    task: Shape
+    occupancy: Occupancy | None
+    copies_bytes: bool = False
+
+    def numbers(self) -> range | Indices:
+        shape = self.target.geometry.shape
+        if self.occupancy:
+            return self.occupancy.tasks(shape, self.task)
+        return range(math.prod(grid_shape(shape, self.task)))
+
+    def write(self, number: int) -> None:
+        shape = self.target.geometry.shape
+        box = block_box(unravel(number, grid_shape(shape, self.task)), self.task)
+        if self.occupancy and self.copies_bytes:
+            nbytes = math.prod(self.block) * self.target.metadata.dtype.itemsize
+            repack_shard(self.occupancy, self.target, number, max(1, nbytes // 2))
+        elif self.task == self.target.geometry.shards:
+            blocks = self._blocks(intersect(box, whole_box(shape)))
+            copy_shard(self.target, number, self.read, blocks, Cover.ALL)
+        else:
+            self._write_shards(intersect(box, whole_box(shape)))
+        if self.occupancy:
+            self.occupancy.check_reachable()
+
+    def _blocks(self, box: Box) -> Shape | list[Box]:
+        if self.occupancy:
+            return self.occupancy.blocks(box, self.target.geometry.shape, self.block)
+        return self.block
+
+    def _write_shards(self, box: Box) -> None:
+        values, geometry = self.read(box), self.target.geometry
+
+        def part(inner: Box) -> Any:
+            return values[relative_to(inner, box)]
+
+        for number in geometry.shards_touched(box):
+            copy_shard(self.target, number, part, geometry.shards, Cover.ALL)
+
+
+class _Tasks:
+    """The tasks of several arrays under one numbering, so that small arrays run side by side."""
+
+    def __init__(self, passes: Sequence[_Pass]) -> None:
+        self._passes, self._numbers = passes, [each.numbers() for each in passes]
+        self._starts = [0, *itertools.accumulate(map(len, self._numbers))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __call__(self, task: int) -> None:
+        at = bisect_right(self._starts, task) - 1
+        self._passes[at].write(int(self._numbers[at][task - self._starts[at]]))
+
+
+def _first_pass(fill: Fill, target: StoredArray, hop: Hop) -> _Pass:
+    occupancy, read = fill.occupancy, fill.cells.__getitem__
+    if isinstance(fill.cells, Array) and not hop.copy.in_parallel:
+        read = functools.partial(_read_chunk_by_chunk, fill.cells)
+    if fill.parent:
+        occupancy = Occupancy.of(fill.parent, _factors(fill.cells))
+    if fill.copies_bytes and target is fill.target:
+        return _Pass(target, read, hop.block, target.geometry.shards, occupancy, True)
+    return _Pass(target, read, hop.block, hop.copy.task(hop.block), occupancy)
+
+
+def _read_chunk_by_chunk(source: Array, box: Box) -> Any:
+    values = np.empty(box_shape(box), source.dtype)
+    for part in split_box(box, source.chunks):
+        source.read(part, values[relative_to(part, box)])
+    return values
+
+
+def _run(
+    passes: Sequence[_Pass], workers: int, job: Job, journal: Journal, stage: str, label: str
+) -> None:
+    # With other memory or other cores, tasks may be cut otherwise. They are then a new stage.
+    stage = stage or digest([(_path(each.target, journal), each.task) for each in passes])
+    if tasks := _Tasks(passes):
+        job.run(journal, stage, tasks, len(tasks), workers, label)
+
+
+def _path(target: StoredArray, journal: Journal) -> str:
+    return str(target.store).removeprefix(str(journal.store))
+
+
+def _run_staged(fill: Fill, route: Route, job: Job, journal: Journal, label: str) -> None:
+    cuts = [(hop.copy.target.chunks, hop.copy.target.shards, hop.block) for hop in route.hops]
+    name = digest([_path(fill.target, journal), cuts])
+    scratch = journal.store.child(SCRATCH)
+    if journal.unfinished(name, 1):
+        for n, each in enumerate(_staged_passes(fill, route, scratch.child(name)), 1):
+            step = f"{label}, pass {n} of {len(cuts)}"
+            _run([each], route.workers, job, journal, f"{name}/{n}", step)
+        # A resumed job must not look for the temporary arrays once they are gone.
+        journal.finish(name, range(1))
+        journal.save()
+    remove_tree(scratch.child(name))
+    if not scratch.names():
+        remove_tree(scratch)
+
+
+def _staged_passes(fill: Fill, route: Route, scratch: Store) -> Iterator[_Pass]:
+    """Each pass is made once the one before has run, to see which shards that one wrote."""
+    final = fill.target.metadata
+    arrays = [
+        StoredArray(
+            scratch.child(str(n)),
+            new_array(
+                final.geometry.shape,
+                final.dtype,
+                hop.copy.target.chunks,
+                hop.copy.target.shards,
+                _TEMPORARY_COMPRESSORS,
+                final.fill[()],
+            ),
+        )
+        for n, hop in enumerate(route.hops[:-1])
+    ]
+    yield _first_pass(fill, arrays[0], route.hops[0])
+    for source, target, hop in zip(arrays, [*arrays[1:], fill.target], route.hops[1:], strict=True):
+        yield _Pass(
+            target, Array(source).read, hop.block, hop.copy.task(hop.block), Occupancy.of(source)
+        )
