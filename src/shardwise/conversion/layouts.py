@@ -13,6 +13,9 @@ from shardwise.format.geometry import Shape
 from shardwise.format.layout import Chunks, Layout, Shards, best_layouts, gather_needs
 from shardwise.format.reads import Reads, weighted
 from shardwise.format.search import Needs
+from shardwise.format.sizes import format_size
+from shardwise.format.tables import counted, text_table
+from shardwise.format.text import printable
 
 
 class _Outline(NamedTuple):
@@ -70,6 +73,20 @@ def plan_dataset(
 def count_files(dataset: Dataset, layouts: Mapping[str, Layout]) -> int:
     """The most files that the converted dataset can have."""
     return _other_files(dataset) + sum(layout.files for layout in layouts.values())
+
+
+def describe_layouts(dataset: Dataset, layouts: Mapping[str, Layout]) -> str:
+    """A table with one row for all arrays that are laid out alike."""
+    alike: dict[Layout, list[str]] = {}
+    for path, layout in layouts.items():
+        alike.setdefault(layout, []).append(printable(path) or "/")
+    rows: list[Sequence[object]] = [("array", "shape", "chunks", "shards", "shard size", "files")]
+    for layout, (first, *others) in alike.items():
+        name = f"{first} and {len(others):,} more" if others else first
+        size, files = format_size(layout.shard_nbytes), layout.files * (1 + len(others))
+        rows.append((name, layout.needs.shape, layout.chunks, layout.shards, size, f"{files:,}"))
+    total = counted(count_files(dataset, layouts), "file")
+    return f"{text_table(rows)}\nAt most {total} in all, metadata included."
 
 
 def _other_files(dataset: Dataset) -> int:

@@ -14,7 +14,7 @@ from shardwise.format.axes import Names, PerAxis, per_axis
 from shardwise.format.costs import StorageKind, storage_named
 from shardwise.format.geometry import Geometry, Shape, ceil_div
 from shardwise.format.reads import Reads, likely_reads, resolve_reads, weighted
-from shardwise.format.search import Lengths, Needs, extent_of, growing_shards, rank_chunks
+from shardwise.format.search import Lengths, Needs, extent_of, growing_shards, rank_chunks, size_class
 
 Chunks = PerAxis | Literal["auto"]
 Shards = PerAxis | Literal["auto"] | None
@@ -28,6 +28,7 @@ _MIN_FILE_BYTES = 512 << 10
 # Where huge shards are asked for, chunks grow to keep an index to about this many entries.
 _MAX_INDEX_ENTRIES = 1 << 18
 _MAX_FORCED_CHUNK_BYTES = 256 << 20
+_RUNNERS_UP = 4
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class Layout:
     def files(self) -> int:
         """Of the array once it is full, with its `zarr.json`."""
         return self.geometry.shard_count + 1
+
+    @property
+    def chunk_nbytes(self) -> int:
+        return math.prod(self.chunks) * self.needs.itemsize
 
     @property
     def shard_nbytes(self) -> int:
@@ -148,6 +153,15 @@ def with_fewer_files(layout: Layout) -> list[Layout]:
     shards = growing_shards(layout.needs, layout.chunks)
     grown = (replace(layout, shards=shape) for shape in shards if layout.shards)
     return [other for other in grown if other.files < layout.files]
+
+
+def runners_up(layout: Layout) -> list[Shape]:
+    """The best other chunks, no two of about the same size."""
+    by_size: dict[int, Shape] = {}
+    for chunks in rank_chunks(layout.needs):
+        if chunks != layout.chunks:
+            by_size.setdefault(size_class(chunks), chunks)
+    return list(by_size.values())[:_RUNNERS_UP]
 
 
 def is_auto(value: Any) -> bool:

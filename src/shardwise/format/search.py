@@ -8,7 +8,7 @@ the logarithms of the lengths, so this ends beside the best block without trying
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardwise.format import limits
 from shardwise.format.costs import Storage, mean_blocks, read_cost
@@ -48,6 +48,9 @@ class Needs:
     @functools.cached_property
     def extent(self) -> Shape:
         return extent_of(self.shape)
+
+    def without_writes(self) -> "Needs":
+        return replace(self, writes=(None,) * len(self.shape))
 
     def seconds(self, chunks: Shape, shards: Shape) -> float:
         """The mean time of a read."""
@@ -95,7 +98,7 @@ def rank_chunks(needs: Needs) -> tuple[Shape, ...]:
         key=lambda chunks: (seconds(chunks), chunks),
     )
     near = [chunks for chunks in ranked if seconds(chunks) <= _NEAR * seconds(ranked[0])]
-    best = max(near, key=lambda chunks: round(math.log2(math.prod(chunks))))
+    best = max(near, key=size_class)
     return (best, *(chunks for chunks in ranked if chunks != best))
 
 
@@ -130,6 +133,10 @@ def growing_shards(needs: Needs, chunks: Shape) -> Iterator[Shape]:
             yield shards
         shards = larger
     yield shards
+
+
+def size_class(block: Shape) -> int:
+    return round(math.log2(math.prod(block)))
 
 
 def _foot(ladders: Ladders) -> Shape:

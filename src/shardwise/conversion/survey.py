@@ -1,0 +1,117 @@
+"""What a stored hierarchy takes up: its files, folders and bytes, node by node."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from shardwise.engine.nodes import Node, read_node, walk_nodes
+from shardwise.engine.stored import StoredArray
+from shardwise.engine.threads import run_all
+from shardwise.errors import CorruptDataError, MetadataError
+from shardwise.format.documents import is_array
+from shardwise.format.geometry import box_shape
+from shardwise.format.metadata import ArrayMetadata, parse_array
+from shardwise.format.shard_index import ABSENT
+from shardwise.stores.base import Store
+
+# The compression of an array is judged from the indexes of this many of its shards.
+_SAMPLED_SHARDS = 16
+
+
+@dataclass
+class Usage:
+    """Of one node and all that is below it."""
+
+    node: Node
+    members: list["Usage"] = field(default_factory=list)
+    metadata: ArrayMetadata | None = None  # None for a group, and for an array we cannot read.
+    fault: str | None = None  # Why an array cannot be read, or how it is damaged.
+    files: int = 0
+    folders: int = 0
+    nbytes: int = 0
+    shards: list[int] = field(default_factory=list)  # Those of an array that are stored.
+    shard_bytes: int = 0
+    cell_bytes: float = 0  # What the stored chunks hold, uncompressed.
+
+    @property
+    def ratio(self) -> float | None:
+        return self.cell_bytes / self.shard_bytes if self.cell_bytes else None
+
+    def walk(self) -> Iterator["Usage"]:
+        yield self
+        for member in self.members:
+            yield from member.walk()
+
+
+def survey(store: Store) -> Usage:
+    """This lists every file once, and reads no chunks."""
+    by_path = {node.path: _described(node) for node in walk_nodes(store, read_node(store))}
+    _count_files(store, by_path)
+    run_all(_judge_compression, [u for u in by_path.values() if u.shards], store.concurrency)
+    for path, usage in reversed(by_path.items()):  # Members before their groups.
+        if path:
+            group = by_path[_parent(path)]
+            group.members.insert(0, usage)
+            group.files += usage.files
+            group.folders += usage.folders
+            group.nbytes += usage.nbytes
+            group.shard_bytes += usage.shard_bytes
+            group.cell_bytes += usage.cell_bytes
+    return by_path[""]
+
+
+def _described(node: Node) -> Usage:
+    if not is_array(node.document):
+        return Usage(node)
+    try:
+        return Usage(node, metadata=parse_array(node.document, str(node.store)))
+    except MetadataError as error:
+        return Usage(node, fault=str(error))
+
+
+def _count_files(store: Store, by_path: dict[str, Usage]) -> None:
+    @functools.cache
+    def owner(folder: str) -> Usage:
+        """Called once for each folder that has a file below it, and so counts those."""
+        above = owner(_parent(folder)) if folder else by_path[""]
+        usage = by_path.get(folder, above)
+        usage.folders += 1
+        return usage
+
+    for key, size, _ in store.entries():
+        usage = owner(_parent(key))
+        usage.files += 1
+        usage.nbytes += size
+        name = key.removeprefix(usage.node.path).lstrip("/")
+        if usage.metadata and (number := usage.metadata.shard_number(name)) is not None:
+            usage.shards.append(number)
+            usage.shard_bytes += size
+
+
+def _judge_compression(usage: Usage) -> None:
+    """Absent chunks do not count, or a sparse array would seem to compress without end."""
+    assert usage.metadata
+    stored = StoredArray(usage.node.store, usage.metadata)
+    geometry = stored.geometry
+    sampled = min(len(usage.shards), _SAMPLED_SHARDS)
+    cells = nbytes = 0
+    for number in np.random.default_rng(0).choice(sorted(usage.shards), sampled, replace=False):
+        try:
+            shard = stored.find_shard(int(number))
+        except CorruptDataError as error:
+            usage.fault = str(error)
+            continue
+        if shard:
+            counts = (shard.index[:, 0] != ABSENT).reshape(geometry.chunks_per_shard)
+            lengths = box_shape(geometry.shard_box(int(number)))
+            for length, chunk in reversed(list(zip(lengths, geometry.chunks, strict=True))):
+                counts = counts @ np.clip(length - chunk * np.arange(counts.shape[-1]), 0, chunk)
+            cells, nbytes = cells + int(counts), nbytes + shard.size
+    if nbytes:
+        usage.cell_bytes = cells * usage.metadata.dtype.itemsize * usage.shard_bytes / nbytes
+
+
+def _parent(path: str) -> str:
+    return path.rpartition("/")[0]
