@@ -24,7 +24,9 @@ def plot_plan(layout: Layout, path: Path) -> None:
         (f"chunks {layout.chunks}, shards of each size", _sharded(layout), "s-"),
         (f"the plan: shards {layout.shards}", [layout], "k*"),
     ]:
-        files, milliseconds = zip(*((float(o.files), o.seconds * 1e3) for o in layouts), strict=True)
+        files, milliseconds = zip(
+            *((float(o.files), o.seconds * 1e3) for o in layouts), strict=True
+        )
         axes.plot(files, milliseconds, style, label=label, markersize=14 if "*" in style else 4)
     axes.set(xlabel="files", ylabel="modelled time of a read (ms)")
     axes.set_title(f"{layout.needs.shape} on {layout.needs.storage.kind} storage")

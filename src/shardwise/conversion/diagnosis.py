@@ -47,9 +47,7 @@ def _planned_shards(metadata: ArrayMetadata) -> int:
     return layout_for(shape, metadata.dtype, None, None, "local", None, names).geometry.shard_count
 
 
-def _flaws(
-    usage: Usage, metadata: ArrayMetadata
-) -> Iterator[tuple[str, str]]:
+def _flaws(usage: Usage, metadata: ArrayMetadata) -> Iterator[tuple[str, str]]:
     geometry, chunk_size = metadata.geometry, format_size(metadata.chunk_nbytes)
     planned, stored = _planned_shards(metadata), len(usage.shards)
     if stored and stored >= _EXCESS_OF_FILES * planned:
@@ -63,7 +61,5 @@ def _flaws(
     if metadata.chunk_nbytes < _TINY_CHUNK_BYTES and math.prod(geometry.chunk_grid) > _FEW_CHUNKS:
         yield "chunks too small", f"chunks of {chunk_size} compress badly and are slow to read."
     if metadata.index and metadata.index.nbytes > _HUGE_INDEX_BYTES:
-        yield (
-            "index too large",
-            f"the first read of each shard fetches an index of {format_size(metadata.index.nbytes)}.",
-        )
+        index_size = format_size(metadata.index.nbytes)
+        yield "index too large", f"the first read of each shard fetches an index of {index_size}."

@@ -1,10 +1,11 @@
 """Chunks and shards for every array of a dataset."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from shardwise.array import Array
 from shardwise.conversion.dataset import Dataset
 from shardwise.errors import ArgumentError
 from shardwise.format.axes import Names, PerAxis
@@ -22,6 +23,7 @@ class _Outline(NamedTuple):
     shape: Shape
     dtype: np.dtype[Any]
     names: Names
+    chunks: Chunks = "auto"  # What "keep" stands for.
 
     def takes(self, value: Any) -> bool:
         """A dict is for arrays with all of its axes, and a tuple for those of its rank."""
@@ -38,7 +40,7 @@ class _Outline(NamedTuple):
 def plan_dataset(
     dataset: Dataset,
     *,
-    chunks: Chunks = "auto",
+    chunks: Chunks | Literal["keep"] = "auto",
     shards: Shards = "auto",
     reads: Reads = None,
     writes: PerAxis | None = None,
@@ -55,10 +57,12 @@ def plan_dataset(
             raise ArgumentError(f"{what}: {value!r} fits no array. The source has {found}.")
 
     def needs_of(outline: _Outline) -> Needs:
+        keeps = isinstance(chunks, str) and chunks == "keep"
+        wanted: Any = outline.chunks if keeps else chunks
         return gather_needs(
             outline.shape,
             outline.dtype,
-            chunks if outline.takes(chunks) else "auto",
+            wanted if outline.takes(wanted) else "auto",
             shards if outline.takes(shards) else "auto",
             outline.names,
             storage,
@@ -94,10 +98,11 @@ def _other_files(dataset: Dataset) -> int:
 
 
 def _outlines(dataset: Dataset) -> dict[str, _Outline]:
-    outlines = {
-        path: _Outline(tuple(node.cells.shape), np.dtype(node.cells.dtype), node.dimension_names)
-        for path, node in dataset.arrays.items()
-    }
+    outlines = {}
+    for path, node in dataset.arrays.items():
+        cells = node.cells
+        chunks: Chunks = cells.chunks if isinstance(cells, Array) else "auto"
+        outlines[path] = _Outline(cells.shape, cells.dtype, node.dimension_names, chunks)
     for path, derived in dataset.derived.items():
-        outlines[path] = outlines[derived.parent]._replace(shape=derived.shape)
+        outlines[path] = outlines[derived.parent]._replace(shape=derived.shape, chunks="auto")
     return outlines

@@ -67,7 +67,7 @@ def try_layout(layout: Layout, sample: NDArray[Any]) -> list[Trial]:
 def run_trials(
     sample: NDArray[Any], reads: Sequence[Read], settings: Sequence[tuple[Shape, str]]
 ) -> list[Trial]:
-    """Store the sample with each pair of chunks and compressors, and read the same boxes of each."""
+    """Store the sample with each pair of chunks and compressors, and time the same reads."""
     rounds = [(_random_boxes(sample, read.shape), read.share) for read in reads]
     with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
         stored = [
@@ -77,13 +77,18 @@ def run_trials(
         # Rounds take turns, so that a busy moment does not count against one layout alone.
         seconds = np.array(
             [
-                [sum(share * _mean_seconds(array, boxes) for boxes, share in rounds) for array, _ in stored]
+                [
+                    sum(share * _mean_seconds(array, boxes) for boxes, share in rounds)
+                    for array, _ in stored
+                ]
                 for _ in range(_ROUNDS)
             ]
         ).min(axis=0)
         return [
             Trial(*setting, _ratio(array), write_seconds, float(read_seconds))
-            for setting, (array, write_seconds), read_seconds in zip(settings, stored, seconds, strict=True)
+            for setting, (array, write_seconds), read_seconds in zip(
+                settings, stored, seconds, strict=True
+            )
         ]
 
 
@@ -109,7 +114,9 @@ def _ratio(array: Array) -> float:
 
 def _random_boxes(sample: NDArray[Any], read: Shape) -> list[Box]:
     shape = tuple(map(min, read, sample.shape))
-    count = min(_MAX_BOXES_PER_ROUND, ceil_div(_BYTES_PER_ROUND, math.prod(shape) * sample.itemsize))
+    count = min(
+        _MAX_BOXES_PER_ROUND, ceil_div(_BYTES_PER_ROUND, math.prod(shape) * sample.itemsize)
+    )
     room = np.subtract(sample.shape, shape).astype(int) + 1
     starts = np.random.default_rng(0).integers(room, size=(count, sample.ndim))
     return [_box(start, shape) for start in starts.tolist()]

@@ -13,8 +13,15 @@ from shardwise.errors import ArgumentError
 from shardwise.format.axes import Names, PerAxis, per_axis
 from shardwise.format.costs import StorageKind, storage_named
 from shardwise.format.geometry import Geometry, Shape, ceil_div
-from shardwise.format.reads import Reads, likely_reads, resolve_reads, weighted
-from shardwise.format.search import Lengths, Needs, extent_of, growing_shards, rank_chunks, size_class
+from shardwise.format.reads import Reads, likely_reads, resolve_reads
+from shardwise.format.search import (
+    Lengths,
+    Needs,
+    extent_of,
+    growing_shards,
+    rank_chunks,
+    size_class,
+)
 
 Chunks = PerAxis | Literal["auto"]
 Shards = PerAxis | Literal["auto"] | None
@@ -98,14 +105,15 @@ def gather_needs(
         return (None,) * rank if is_auto(value) else per_axis(value, rank, names, what)
 
     least = _MIN_CHUNK_BYTES
-    if not weighted(reads):
-        reads = likely_reads(shape, names)
-        least = min(_MIN_GUESSED_CHUNK_BYTES, _MIN_GUESSED_CHUNK_CELLS * itemsize)
+    if not (boxes := resolve_reads(reads, extent, names)):
+        boxes = resolve_reads(likely_reads(shape, names), extent, names)
+        cells = min(_MIN_GUESSED_CHUNK_CELLS, max(math.prod(box.shape) for box in boxes))
+        least = max(least, min(_MIN_GUESSED_CHUNK_BYTES, cells * itemsize))
     units = zip(given(writes, "writes"), extent, strict=True)
     needs = Needs(
         shape,
         itemsize,
-        resolve_reads(reads, extent, names),
+        boxes,
         tuple(unit if unit and unit < length else None for unit, length in units),
         given(chunks, "chunks"),
         None if shards is None else given(shards, "shards"),

@@ -117,7 +117,11 @@ def _footprint(usage: Usage) -> str:
 
 def _complaint(problem: Problem) -> str:
     first, *others = problem.arrays
-    where = f" in {counted(len(problem.arrays), 'array')}, such as {first}" if others else f" in {first}"
+    where = (
+        f" in {counted(len(problem.arrays), 'array')}, such as {first}"
+        if others
+        else f" in {first}"
+    )
     return f"{problem.kind.capitalize()}{where if first else ''}: {problem.message}"
 
 

@@ -32,7 +32,9 @@ def command(
     ] = None,
     shape: Annotated[
         str | None,
-        typer.Option("--shape", metavar="SHAPE", help="Instead of PATH: 19,512,512 or z=19,y=512,x=512."),
+        typer.Option(
+            "--shape", metavar="SHAPE", help="Instead of PATH: 19,512,512 or z=19,y=512,x=512."
+        ),
     ] = None,
     dtype: Annotated[str | None, typer.Option(metavar="TYPE", help="With --shape: uint16.")] = None,
     reads: ReadsOption = None,
