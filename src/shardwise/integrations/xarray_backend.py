@@ -102,7 +102,8 @@ class _Variables(AbstractDataStore):
                 error.add_note(f"The array is {store_of(array)}.")
                 raise
             values = indexing.LazilyIndexedArray(StoredValues(array, theirs.dtype))
-            variables[name] = xr.Variable(theirs.dims, values, theirs.attrs, theirs.encoding)
+            encoding = theirs.encoding | {"source": str(store_of(array))}
+            variables[name] = xr.Variable(theirs.dims, values, theirs.attrs, encoding)
         return variables
 
 
