@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.conversion.dataset import Dataset
+from shardwise.conversion.sources.npy import open_npy
+from shardwise.conversion.sources.series import open_series
 from shardwise.engine.nodes import JOURNAL_KEY
 from shardwise.engine.targets import is_stray
 from shardwise.errors import ArgumentError, NotFoundError
@@ -19,14 +21,16 @@ from shardwise.stores.base import Access
 
 _SIGNATURES = {
     "TIFF": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
-    "netCDF": (b"CDF\1", b"CDF\2", b"CDF\5", b"\x89HDF"),
+    "netCDF": (b"CDF\1", b"CDF\2", b"CDF\5"),
+    "HDF5": (b"\x89HDF",),
     "NumPy": (b"\x93NUMPY",),
     "ZIP": (b"PK",),
 }
 # By these a file counts even if its start is damaged, and so is never passed over as a note.
 _SUFFIXES = {
     "TIFF": (".tif", ".tiff", ".btf"),
-    "netCDF": (".nc", ".nc4", ".h5", ".hdf5", ".he5"),
+    "netCDF": (".nc", ".nc4"),
+    "HDF5": (".h5", ".hdf5", ".he5"),
     "NumPy": (".npy",),
     "ZIP": (".zip", ".ozx"),
 }
@@ -78,18 +82,25 @@ def _open(paths: list[Path], folder: Path | None = None) -> Dataset:
     if len(kinds) > 1:
         found = " and ".join(f"{kind} ({path})" for kind, path in kinds.items())
         raise ArgumentError(f"The source mixes {found}. Pick one kind with a glob such as '*.tif'.")
-    names = [os.path.abspath(path) for path in paths]
-    if "TIFF" in kinds:
-        with needs_extra("tiff"):
-            from shardwise.conversion.sources.tiff import open_tiff as read
-    elif "netCDF" in kinds:
-        with needs_extra("xarray"):
-            from shardwise.conversion.sources.netcdf import open_netcdf as read
-    else:
-        from shardwise.conversion.sources.npy import open_npy as read
-    dataset = read(names)
+    dataset = _read(next(iter(kinds)), [os.path.abspath(path) for path in paths])
     places = tuple(open_store(place, Access()) for place in ([folder] if folder else paths))
     return replace(dataset, places=places + dataset.places)
+
+
+def _read(kind: str | None, paths: list[str]) -> Dataset:
+    if kind == "TIFF":
+        with needs_extra("tiff"):
+            from shardwise.conversion.sources.tiff import open_tiff
+        return open_tiff(paths)
+    if kind == "netCDF":
+        with needs_extra("xarray"):
+            from shardwise.conversion.sources.netcdf import read_netcdf
+        return open_series(paths, read_netcdf)
+    if kind == "HDF5":
+        with needs_extra("hdf5"):
+            from shardwise.conversion.sources.hdf5 import read_hdf5
+        return open_series(paths, read_hdf5)
+    return open_npy(paths)
 
 
 def _listed(sources: Sequence[Any]) -> list[Path]:

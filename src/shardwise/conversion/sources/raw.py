@@ -29,9 +29,7 @@ class RawArray:
 
     @property
     def chunks(self) -> Shape:
-        strides = c_strides([max(1, n) for n in self.shape], self.dtype.itemsize)
-        spans = zip(self.shape, strides, strict=True)
-        return tuple(max(1, min(length, _GAP_BYTES // stride)) for length, stride in spans)
+        return run_of_cells(self.shape, self.dtype)
 
     def __getitem__(self, box: Box) -> NDArray[Any]:
         out = np.empty(box_shape(box), self.stored_dtype)
@@ -65,6 +63,12 @@ class RawArray:
                 rows = np.empty((len(part), *row), out.dtype)
                 read_into(fd, start + at * strides[axis], rows, self.path)
                 part[...] = rows[:, *box[axis + 1 :]]
+
+
+def run_of_cells(shape: Shape, dtype: np.dtype[Any], nbytes: int = _GAP_BYTES) -> Shape:
+    """The largest block of at most `nbytes` whose cells follow each other in C order."""
+    strides = c_strides([max(1, n) for n in shape], dtype.itemsize)
+    return tuple(max(1, min(n, nbytes // stride)) for n, stride in zip(shape, strides, strict=True))
 
 
 def read_into(fd: int, offset: int, out: NDArray[Any], path: str) -> None:

@@ -1,0 +1,96 @@
+"""netCDF files. Values stay as they are stored, so that xarray decodes both alike."""
+
+import math
+import os
+import warnings
+from dataclasses import dataclass
+from posixpath import join
+from typing import Any
+
+import netCDF4
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwise.conversion.sources.raw import cut_short, run_of_cells
+from shardwise.conversion.sources.variables import Contents, Variable, reading
+from shardwise.format.dtypes import storable_dtype
+from shardwise.format.geometry import Box, Shape, box_shape
+
+
+@dataclass(frozen=True)
+class _Cells:
+    """Each read opens the file: one that stayed open would hold its lock and its caches."""
+
+    path: str
+    name: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    chunks: Shape
+
+    def __getitem__(self, box: Box) -> NDArray[Any]:
+        with reading(f"{self.name!r} in {self.path}"), netCDF4.Dataset(self.path) as file:
+            variable = file[self.name]
+            variable.set_auto_maskandscale(False)
+            variable.set_auto_chartostring(False)
+            return np.asarray(variable[box or ...], self.dtype).reshape(box_shape(box))
+
+
+def read_netcdf(path: str) -> Contents:
+    contents = Contents(path)
+    with reading(path), netCDF4.Dataset(path) as file:
+        if file.data_model.startswith("NETCDF3") and os.path.getsize(path) < _classic_bytes(file):
+            raise cut_short(path, _classic_bytes(file))
+        _add_group(contents, "", file)
+    return contents
+
+
+def _add_group(contents: Contents, path: str, group: Any) -> None:
+    contents.groups[path] = _attributes(group)
+    contents.unlimited.extend(name for name, d in group.dimensions.items() if d.isunlimited())
+    for name, variable in group.variables.items():
+        if isinstance(variable.datatype, netCDF4.VLType) and variable.dtype is not str:
+            warnings.warn(
+                f"{contents.path}: {join(path, name)!r} is not converted, since Zarr has no type "
+                "for lists of varying length.",
+                stacklevel=2,
+            )
+            continue
+        dtype, shape, attributes = (
+            storable_dtype(variable.dtype),
+            variable.shape,
+            _attributes(variable),
+        )
+        if isinstance(variable.datatype, netCDF4.EnumType):
+            attributes = {"enum": variable.datatype.enum_dict} | attributes
+        stored = variable.chunking()
+        chunks = tuple(stored) if isinstance(stored, list) else run_of_cells(shape, dtype)
+        cells = _Cells(contents.path, join(path, name), shape, dtype, chunks)
+        contents.variables[cells.name] = Variable(cells, variable.dimensions, attributes)
+    for name, member in group.groups.items():
+        _add_group(contents, join(path, name), member)
+
+
+def _attributes(holder: Any) -> dict[str, Any]:
+    return {name: holder.getncattr(name) for name in holder.ncattrs()}
+
+
+def _classic_bytes(file: Any) -> int:
+    """The least size of a netCDF 3 file. The library reads zeros past the end of a short one."""
+
+    def padded(nbytes: int) -> int:
+        return 4 * math.ceil(nbytes / 4)
+
+    def named(name: str) -> int:
+        return 4 + padded(len(name))
+
+    def attribute_bytes(holder: Any) -> int:
+        return 8 + sum(
+            named(name) + 8 + padded(len(value) if isinstance(value, str | bytes) else value.nbytes)
+            for name, value in _attributes(holder).items()
+        )
+
+    header = 24 + attribute_bytes(file) + sum(named(name) + 4 for name in file.dimensions)
+    return header + sum(
+        named(name) + 16 + 4 * v.ndim + attribute_bytes(v) + math.prod(v.shape) * v.dtype.itemsize
+        for name, v in file.variables.items()
+    )
