@@ -1,22 +1,95 @@
 """Bytes by key. Nothing here knows of arrays."""
 
 import os
+import re
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-from shardwise.errors import ArgumentError
+from shardwise.errors import ArgumentError, ReadOnlyError
 from shardwise.stores.base import Access, Store
 from shardwise.stores.local import LocalStore
 
 StorageOptions = Mapping[str, Any] | None
 
+_ZIP_SUFFIXES = (".zip", ".ozx")
+
 
 def open_store(location: Any, access: Access, storage_options: StorageOptions = None) -> Store:
-    """The store for a path, a URL or a zarr-python object."""
+    """The store for a path, a URL or a zarr-python object. A path may lead into a ZIP file."""
     if isinstance(location, Store):
         return location
-    if not isinstance(location, str | os.PathLike) or not os.fspath(location):
-        raise ArgumentError(f"Expected a path, a URL or a zarr-python object, not {location!r}.")
+    if not isinstance(location, str | os.PathLike):
+        return _open_zarr_object(location, access, storage_options)
+    if not (text := os.fsdecode(location)):
+        raise ArgumentError("Expected a path, a URL or a zarr-python object, not ''.")
+    if match := re.match(r"file:(//(localhost)?)?(?=/)", text, re.IGNORECASE):
+        text = unquote(text[match.end() :])
+    elif re.match(r"[A-Za-z][\w+.:-]*://", text):
+        return _open_url(text, access, storage_options)
+    elif match := re.match(r"(s3|gs|az|https?):/", text):
+        raise ArgumentError(
+            f"A URL begins with {match[1]}://, with two slashes. Pass it as text: pathlib drops one."
+        )
     if storage_options:
-        raise ArgumentError(f"storage_options apply to URLs, and {location} is a local path.")
-    return LocalStore(os.path.expanduser(os.fsdecode(location)), access)
+        raise ArgumentError(f"storage_options apply to URLs, and {text} is a local path.")
+    return _open_path(Path(os.path.realpath(os.path.expanduser(text))), access)
+
+
+def _open_path(path: Path, access: Access) -> Store:
+    found = next(place for place in (path, *path.parents) if os.path.exists(place))
+    if found.is_file() and _is_zip(found):
+        from shardwise.stores.zipped import open_zip
+
+        holder = LocalStore(str(found.parent), Access())
+        return open_zip(holder, found.name, str(path.relative_to(found)), access)
+    if access.write and found != path and path.suffix.lower() in _ZIP_SUFFIXES:
+        from shardwise.stores.zipped import zip_is_read_only
+
+        raise zip_is_read_only(str(path))
+    return LocalStore(str(path), access)
+
+
+def _is_zip(file: Path) -> bool:
+    with file.open("rb") as content:
+        return file.suffix.lower() in _ZIP_SUFFIXES or content.read(4) == b"PK\x03\x04"
+
+
+def _open_url(url: str, access: Access, storage_options: StorageOptions) -> Store:
+    from shardwise.stores.remote import open_remote
+
+    store: Store = open_remote(url, access, storage_options)
+    place, inside = store, ""
+    # Asking the server about every name on the way would cost each open a request.
+    while (parent := place.parent()) is not None:
+        name = str(place).removeprefix(str(parent)).strip("/")
+        if name.lower().endswith(_ZIP_SUFFIXES) and parent.stat(name):
+            from shardwise.stores.zipped import open_zip
+
+            return open_zip(parent, name, inside, access)
+        place, inside = parent, f"{name}/{inside}"
+    return store
+
+
+def _open_zarr_object(given: Any, access: Access, storage_options: StorageOptions) -> Store:
+    zarr = sys.modules.get("zarr")
+    place = getattr(given, "store_path", given)  # Of an array or a group.
+    is_path = zarr and isinstance(place, zarr.storage.StorePath)
+    store, path = (place.store, place.path) if is_path else (place, "")
+    if not zarr or not isinstance(store, zarr.abc.store.Store):
+        raise ArgumentError(
+            f"Expected a path, a URL or a zarr-python object, not a {type(given).__name__}."
+        )
+    if storage_options:
+        raise ArgumentError("storage_options apply to URLs; a zarr-python store has its own.")
+    if access.write and store.read_only:
+        raise ReadOnlyError(f"This {type(store).__name__} of zarr-python's is read-only.")
+
+    from shardwise.stores.zarr_adapter import ZarrAdapter
+    from shardwise.stores.zarr_native import native_place
+
+    if native := native_place(store, writing=access.write):
+        return open_store(native.location, access, native.storage_options).child(path)
+    return ZarrAdapter(store, path, access)

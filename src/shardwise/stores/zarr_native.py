@@ -1,0 +1,65 @@
+"""Find the folder, archive or bucket behind one of zarr-python's own stores."""
+
+import os
+from typing import Any, NamedTuple
+
+from zarr import storage
+
+# The options of s3fs that obstore has too. Any other changes what a request means.
+_S3FS_OPTIONS = {
+    "anon": "skip_signature",
+    "key": "access_key_id",
+    "secret": "secret_access_key",
+    "token": "session_token",
+    "endpoint_url": "endpoint",
+    "region_name": "region",
+}
+
+
+class Place(NamedTuple):
+    location: str
+    storage_options: dict[str, Any] | None = None
+
+
+def native_place(store: Any, *, writing: bool) -> Place | None:
+    """None for any other store. A subclass or a wrapper may change the bytes, so it is other."""
+    kind = type(store)
+    if kind is storage.LocalStore:
+        return Place(os.path.abspath(store.root))
+    if kind is storage.ZipStore and store.read_only and store.path:
+        return Place(os.path.abspath(store.path))
+    if kind is storage.ObjectStore:
+        return _obstore_place(store.store)
+    if kind is storage.FsspecStore:
+        files = getattr(store.fs, "sync_fs", store.fs)
+        if type(files).__name__ == "LocalFileSystem":
+            return Place(os.path.abspath(store.path.removeprefix("file://")))
+        # s3fs finds credentials in more places than obstore, so reading stays with it.
+        if type(files).__name__ == "S3FileSystem" and writing:
+            return _s3fs_place(files.storage_options, store.path)
+    return None
+
+
+def _obstore_place(store: Any) -> Place | None:
+    kind = type(store).__name__
+    if kind == "LocalStore":
+        return Place(os.path.abspath(store.prefix or "/"))
+    settings = ("client_options", "retry_config", "credential_provider")
+    options = {name: value for name in settings if (value := getattr(store, name, None))}
+    if kind == "HTTPStore":
+        return Place(store.url, options)
+    scheme = {"S3Store": "s3", "GCSStore": "gs", "AzureStore": "az"}.get(kind)
+    if scheme is None:
+        return None
+    config = dict(store.config)
+    bucket = config.pop("container_name" if scheme == "az" else "bucket")
+    return Place(f"{scheme}://{bucket}/{store.prefix or ''}", config | options)
+
+
+def _s3fs_place(given: dict[str, Any], path: str) -> Place | None:
+    options = given | given.get("client_kwargs", {})
+    names = options.keys() - {"asynchronous", "client_kwargs"}
+    if not names <= _S3FS_OPTIONS.keys():
+        return None
+    translated = {_S3FS_OPTIONS[name]: options[name] for name in names if options[name]}
+    return Place(f"s3://{path.removeprefix('s3://')}", translated)
