@@ -107,7 +107,9 @@ def test_racing_writers_leave_it_fresh(path):
 def test_a_replaced_v2_node_leaves_it(path):
     stored(consolidated(path, 2) / "g/h", -VALUES, overwrite=True)
     for group in (path, path / "g"):
-        assert not any("h/" in key for key in json.loads((group / ".zmetadata").read_text())["metadata"])
+        assert not any(
+            "h/" in key for key in json.loads((group / ".zmetadata").read_text())["metadata"]
+        )
     assert_array_equal(sw.open(path)["g/h"][...], -VALUES)
 
 

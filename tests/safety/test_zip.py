@@ -161,6 +161,8 @@ def test_an_encrypted_entry_is_refused(tmp_path, files):
 
 
 def test_no_name_leaves_the_archive(tmp_path, files):
-    archive = zipped(tmp_path / "plate.zip", files | {"../../up": b"", "/etc/x": b"", "B/../y": b""})
+    archive = zipped(
+        tmp_path / "plate.zip", files | {"../../up": b"", "/etc/x": b"", "B/../y": b""}
+    )
     keys = {entry.key for entry in store_of(sw.open(archive)).entries()}
     assert keys == {*files, "up", "etc/x", "B/y"}

@@ -31,7 +31,7 @@ def open_store(location: Any, access: Access, storage_options: StorageOptions = 
         return _open_url(text, access, storage_options)
     elif match := re.match(r"(s3|gs|az|https?):/", text):
         raise ArgumentError(
-            f"A URL begins with {match[1]}://, with two slashes. Pass it as text: pathlib drops one."
+            f"A URL begins with {match[1]}://, with two slashes. Pass text: pathlib drops one."
         )
     if storage_options:
         raise ArgumentError(f"storage_options apply to URLs, and {text} is a local path.")

@@ -6,7 +6,7 @@ import os
 import shutil
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from shardwise.errors import ShardwiseError, StoreError
 from shardwise.stores.base import (
@@ -50,21 +50,35 @@ class LocalStore(Store):
         return None if self.root == "/" else LocalStore(os.path.dirname(self.root), self.access)
 
     def open(self, key: str) -> File | None:
+        path, is_network = f"{self.root}/{key}", self._mount.is_network
         try:
-            return File(f"{self.root}/{key}", reopen=self._mount.is_network)
-        except _ABSENT:
-            return None
+            with suppress(*_ABSENT):
+                return File(path, reopen=is_network)
+            if is_network:  # The client may only remember that the file was absent.
+                _refresh_folder(os.path.dirname(path))
+                with suppress(*_ABSENT):
+                    return File(path, reopen=True)
         except OSError as error:
             raise self._failure("read", key, error) from error
+        if os.path.islink(path):
+            raise StoreError(f"Cannot read {path}: it is a link to a file that is missing.")
+        return None
 
     def read(
         self, key: str, start: int = 0, stop: int | None = None, version: Version = ANY_VERSION
     ) -> Fetched | None:
-        file = self.open(key)
-        if version is not ANY_VERSION and version != (file and file.version):
-            raise Conflict
-        with self._reporting("read", key):
-            return file and Fetched(file.read(start, stop), file.size, file.version)
+        while True:
+            file = self.open(key)
+            if version is not ANY_VERSION and version != (file and file.version):
+                raise Conflict
+            if file is None:
+                return None
+            try:
+                return Fetched(file.read(start, stop), file.size, file.version)
+            except OSError as error:
+                # On NFS a file that another machine replaces goes stale, even while it is open.
+                if error.errno != errno.ESTALE or file.is_current():
+                    raise self._failure("read", key, error) from error
 
     def stat(self, key: str) -> Entry | None:
         with self._reporting("read", key), suppress(*_ABSENT):
@@ -84,7 +98,8 @@ class LocalStore(Store):
                 for item in items:
                     if not item.is_dir():
                         with suppress(FileNotFoundError):  # Renamed by a writer meanwhile.
-                            yield _entry(prefix + item.name, item.stat())
+                            status = item.stat(follow_symlinks=item.is_file())
+                            yield _entry(prefix + item.name, status)
                     elif (real := _followed(item)) not in trail:
                         folders.append((f"{prefix}{item.name}/", (*trail, real)))
 
@@ -95,17 +110,14 @@ class LocalStore(Store):
 
     @contextmanager
     def transaction(self, key: str) -> Iterator[Commit]:
+        """What the caller raises, say on reading a source, is not reported as this store's."""
         path = f"{self.root}/{key}"
-        with self._reporting("write", key):
-            self._make_folder(os.path.dirname(path))
-            with self._scratch_file(path) as (fd, scratch):
-                try:
-                    yield functools.partial(self._commit, fd, scratch, path)
-                finally:
-                    # Once it is renamed, the same path may be the next writer's lock.
-                    with suppress(FileNotFoundError):
-                        if os.path.samestat(os.stat(scratch), os.fstat(fd)):
-                            os.unlink(scratch)
+        with ExitStack() as stack:
+            with self._reporting("write", key):
+                self._make_folder(os.path.dirname(path))
+                fd, scratch = stack.enter_context(self._scratch_file(path))
+            stack.callback(_discard, fd, scratch)
+            yield functools.partial(self._commit, fd, scratch, key)
 
     @contextmanager
     def _scratch_file(self, path: str) -> Iterator[tuple[int, str]]:
@@ -123,22 +135,30 @@ class LocalStore(Store):
                 yield file.fileno(), scratch
 
     def _commit(
-        self, fd: int, scratch: str, path: str, parts: Iterable[Part] | None, expected: Version
+        self, fd: int, scratch: str, key: str, parts: Iterable[Part] | None, expected: Version
     ) -> None:
-        if parts is not None:
-            for part in parts:
+        path = f"{self.root}/{key}"
+        for part in parts or ():
+            try:
                 write_part(fd, part)
-            if self.access.fsync:
+            except OSError as error:
+                raise self._failure("write", key, error) from error
+        with self._reporting("write", key):
+            if parts is not None and self.access.fsync:
                 os.fsync(fd)
-        # This notices most writers that take no lock.
-        if expected is not ANY_VERSION and expected != _version_at(path):
-            raise Conflict
-        if parts is None:
-            with suppress(FileNotFoundError):
-                os.unlink(path)
-        else:
-            os.replace(scratch, path)
-        self._sync_folder(os.path.dirname(path))
+            elif self._mount.is_network:
+                os.close(os.dup(fd))  # A file server tells of a full disk no sooner than this.
+            # This notices most writers that take no lock.
+            if expected is not ANY_VERSION and expected != _version_at(path):
+                raise Conflict
+            if parts is not None:
+                os.replace(scratch, path)
+            elif os.path.lexists(path):
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+            else:
+                return
+            self._sync_folder(os.path.dirname(path))
 
     def clear(self, keep: str) -> None:
         self.check_writable()
@@ -184,6 +204,23 @@ class LocalStore(Store):
 
 def _entry(key: str, status: os.stat_result) -> Entry:
     return Entry(key, status.st_size, f"{status.st_mtime_ns}-{status.st_ino}")
+
+
+def _discard(fd: int, scratch: str) -> None:
+    """Once the file is renamed, the same path may be the next writer's lock."""
+    with suppress(OSError):  # What is left behind harms nothing.
+        if os.path.samestat(os.stat(scratch), os.fstat(fd)):
+            os.unlink(scratch)
+
+
+def _refresh_folder(folder: str) -> None:
+    """Opening a folder makes an NFS client ask the server whether it has changed."""
+    try:
+        os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+    except FileNotFoundError:
+        _refresh_folder(os.path.dirname(folder))
+    except (NotADirectoryError, PermissionError):
+        pass
 
 
 def _followed(item: os.DirEntry[str]) -> str:

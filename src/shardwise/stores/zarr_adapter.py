@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import threading
-from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -54,7 +54,9 @@ class ZarrAdapter(Store):
         while isinstance(self._inner, WrapperStore):
             self._inner = self._inner._store
         backend = self._inner.store if isinstance(self._inner, ObjectStore) else self._inner
-        self._in_memory = isinstance(backend, MemoryStore) or type(backend).__name__ == "MemoryStore"
+        self._in_memory = (
+            isinstance(backend, MemoryStore) or type(backend).__name__ == "MemoryStore"
+        )
         self._owner = os.getpid()
         if access.write and access.locking and not self._in_memory:
             raise ArgumentError(
@@ -92,11 +94,13 @@ class ZarrAdapter(Store):
 
     def entries(self) -> Iterator[Entry]:
         prefix = f"{self._path}/".lstrip("/")
-        keys = self._run("", _collect(self._store.list_prefix(prefix)))
-        return filter(None, (self.stat(k.removeprefix(prefix)) for k in keys if k.startswith(prefix)))
+        keys = self._run("", _collect(self._store.list_prefix, prefix))
+        return filter(
+            None, (self.stat(k.removeprefix(prefix)) for k in keys if k.startswith(prefix))
+        )
 
     def names(self) -> list[str]:
-        return self._run("", _collect(self._store.list_dir(self._path)))
+        return self._run("", _collect(self._store.list_dir, self._path))
 
     def check_writable(self) -> None:
         super().check_writable()
@@ -177,8 +181,8 @@ class ZarrAdapter(Store):
         return f"{self._path}/{key}".strip("/")
 
 
-async def _collect(names: AsyncIterator[str]) -> list[str]:
-    return [name async for name in names]
+async def _collect(listing: Callable[[str], AsyncIterator[str]], prefix: str) -> list[str]:
+    return [name async for name in listing(prefix)]
 
 
 def _forget_held_keys() -> None:
