@@ -11,10 +11,19 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardwise.conversion.dataset import Cells
 from shardwise.conversion.sources.raw import run_of_cells
-from shardwise.format.geometry import Box, Shape, box_shape, grid_shape, split_box, whole_box
+from shardwise.format.geometry import (
+    Box,
+    Shape,
+    box_shape,
+    grid_shape,
+    relative_to,
+    split_box,
+    whole_box,
+)
 
 Method = Literal["mean", "mode"]
 
+_READ_BYTES = 8 << 20
 # Of the parent's cells at a time, so that the temporary arrays stay in the processor's cache.
 _PIECE_BYTES = 512 << 10
 
@@ -39,15 +48,30 @@ class Coarsened:
     def chunks(self) -> Shape:
         return grid_shape(self.parent.chunks, self.factors)
 
+    def parent_box(self, box: Box) -> Box:
+        return _behind(box, self.factors, self.parent.shape)
+
     def __getitem__(self, box: Box) -> NDArray[Any]:
-        fine = self.parent[_behind(box, self.factors, self.parent.shape)]
         out = np.empty(box_shape(box), self.dtype)
+        for part in split_box(box, self._read_shape()):
+            self._coarsen(self.parent[self.parent_box(part)], out[relative_to(part, box)])
+        return out
+
+    def _read_shape(self) -> Shape:
+        """Coarse cells to make from one read, which if possible takes whole chunks."""
+        most = _READ_BYTES // self.dtype.itemsize // math.prod(self.factors)
+        spans = zip(self.parent.chunks, self.factors, self.shape, strict=True)
+        aligned = tuple(min(n, chunk // math.gcd(chunk, factor)) or 1 for chunk, factor, n in spans)
+        unit = aligned if math.prod(aligned) <= 2 * most else self.chunks
+        counts = run_of_cells(grid_shape(self.shape, unit), np.dtype("u1"), most // math.prod(unit))
+        return tuple(count * length for count, length in zip(counts, unit, strict=True))
+
+    def _coarsen(self, fine: NDArray[Any], out: NDArray[Any]) -> None:
         reduce = _mode if self.method == "mode" else _mean
         step = run_of_cells(out.shape, self.dtype, _PIECE_BYTES // math.prod(self.factors))
         for region, factors in _even_regions(fine.shape, self.factors):
             for piece in split_box(region, step):
                 out[piece] = reduce(fine[_behind(piece, self.factors, fine.shape)], factors)
-        return out
 
 
 def _behind(box: Box, factors: Shape, shape: Shape) -> Box:

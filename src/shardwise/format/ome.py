@@ -11,7 +11,11 @@ from shardwise.format.documents import Document
 VERSION = "0.5"  # The one that we write.
 AXIS_ORDER = "tczyx"
 
-_AXIS_TYPES = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
+_AXIS_TYPES = {
+    **dict.fromkeys(["t", "time"], "time"),
+    **dict.fromkeys(["c", "channel"], "channel"),
+    **dict.fromkeys(["z", "y", "x"], "space"),
+}
 
 
 @dataclass(frozen=True)
@@ -122,10 +126,16 @@ def new_axis(name: str, unit: str | None = None) -> Document:
     return {key: value for key, value in axis.items() if value}
 
 
-def dump_level(level: Level) -> Document:
-    steps = [{"type": "scale", "scale": list(level.scale)}]
+def dump_level(level: Level, like: Document | None = None) -> Document:
+    """In the form of 0.6 if the level `like` has that."""
+    steps: list[Document] = [{"type": "scale", "scale": list(level.scale)}]
     if any(level.translation):
         steps.append({"type": "translation", "translation": list(level.translation)})
+    model = ((like or {}).get("coordinateTransformations") or [{}])[0]
+    if "output" in model:
+        source = level.path if isinstance(model.get("input"), str) else {"path": level.path}
+        whole = {"type": "sequence", "transformations": steps} if len(steps) > 1 else steps[0]
+        steps = [whole | {"input": source, "output": model["output"]}]
     return {"path": level.path, "coordinateTransformations": steps}
 
 

@@ -1,0 +1,3 @@
+"""Pyramids."""
+
+from shardwise.conversion.levels import with_levels as with_levels
