@@ -23,7 +23,7 @@ Coordinates = Iterable[Sequence[int]] | NDArray[Any]
 def read_chunks(stored: StoredArray, coords: Coordinates) -> dict[Shape, NDArray[Any]]:
     chunks = list(dict.fromkeys(_checked(stored.geometry, coords)))
     stack = read(stored, _request(stored.geometry, chunks))
-    return {c: stack[n, *_in_bounds(stored.geometry, c), ...] for n, c in enumerate(chunks)}
+    return {c: stack[n, ...][_in_bounds(stored.geometry, c)] for n, c in enumerate(chunks)}
 
 
 def write_chunks(stored: StoredArray, values: Mapping[Any, Any]) -> None:
@@ -36,7 +36,7 @@ def write_chunks(stored: StoredArray, values: Mapping[Any, Any]) -> None:
     for n, (coords, given) in enumerate(chunks.items()):
         chunk, box = cast(given, dtype), _in_bounds(geometry, coords)
         try:
-            stack[n, *box] = chunk[box] if chunk.shape == geometry.chunks else chunk
+            stack[n, ...][box] = chunk[box] if chunk.shape == geometry.chunks else chunk
         except ValueError as error:
             raise ArgumentError(
                 f"Values of shape {chunk.shape} do not fit chunk {coords}, "

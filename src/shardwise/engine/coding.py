@@ -1,5 +1,6 @@
 """Coders run a plan's chunks through their codecs, once the stored bytes are at hand."""
 
+import math
 import threading
 from typing import Any
 
@@ -104,4 +105,4 @@ class TextCoder(ForeignCoder):
 
 
 def _numbers(start: int, shape: Shape) -> Indices:
-    return np.arange(start, start + np.prod(shape, dtype=np.int64)).reshape(shape)
+    return np.arange(start, start + math.prod(shape)).reshape(shape)

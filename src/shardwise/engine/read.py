@@ -11,7 +11,7 @@ from shardwise.engine.plans import Request
 from shardwise.engine.stored import StoredArray
 from shardwise.errors import ArgumentError, ShardwiseError
 from shardwise.format.geometry import Shape
-from shardwise.kernel import DamagedChunk, Plan, thread_count
+from shardwise.kernel import DamagedChunk, Plan, new_result, thread_count
 
 # The shards of one call to the kernel, which are all open at once.
 _OPEN_SHARDS = 32
@@ -23,7 +23,7 @@ def read(stored: StoredArray, request: Request, out: NDArray[Any] | None = None)
         check_out(out, request.shape, stored.metadata.dtype)
     coder = stored.coder()
     direct = out is not None and out.dtype == coder.dtype
-    cells = out if out is not None and direct else np.empty(request.shape, coder.dtype)
+    cells = out if out is not None and direct else new_result(request.shape, coder.dtype)
     for plan in request.plans(coder, cells):
         read_plan(stored, coder, plan)
     if out is None:

@@ -55,7 +55,7 @@ def piece_tables(
 
 def _keys(chunks: Indices, axis: int, geometry: Geometry) -> Indices:
     shards, slots = np.divmod(chunks, geometry.chunks_per_shard[axis])
-    return shards * geometry.shard_keys[axis] + slots * geometry.slot_keys[axis]
+    return np.asarray(shards * geometry.shard_keys[axis] + slots * geometry.slot_keys[axis])
 
 
 def _cut_stretch(
@@ -93,7 +93,7 @@ def _cut_points(
         chunks, inside = np.divmod(coords, geometry.chunks[axis])
         keys += _keys(chunks, axis, geometry)
         in_chunk += inside * chunk_strides[axis]
-    for dim, places in zip(points.dims, np.indices(shape, sparse=True), strict=True):
+    for dim, places in zip(points.dims, np.ix_(*map(np.arange, shape)), strict=True):
         in_array += places * array_strides[dim]
 
     order = np.lexsort((in_chunk.ravel(), keys.ravel()))

@@ -95,13 +95,12 @@ def select(key: Any, shape: Shape, style: Style = "numpy") -> Selection:
 def _classify(item: Any) -> Any:
     if item is None or item is ... or isinstance(item, slice):
         return item
-    is_number = isinstance(item, SupportsIndex) and not np.ndim(item)
-    if is_number and np.asarray(item).dtype.kind in "iuO":
-        return operator.index(item)
     try:
         array = np.asarray(item)
     except ValueError as error:
         raise SelectionError(f"The index {item!r} is not a regular array.") from error
+    if not array.ndim and array.dtype.kind in "iuO" and isinstance(item, SupportsIndex):
+        return operator.index(item)
     if not array.size and not isinstance(item, np.ndarray):
         return array.astype(np.int64)
     if array.dtype.kind not in "biu":

@@ -19,6 +19,8 @@ class DamagedChunk(Exception):
 
 def set_threads(threads: int) -> None: ...
 def crc32c(data: Buffer) -> int: ...
+def new_result(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Like `np.empty`, but it reuses the memory of the last large result that was freed."""
 
 @final
 class Grid:

@@ -17,7 +17,12 @@ import os
 
 import numpy as np
 
+cdef extern from "c/results.h":
+    int sw_prepare_results() except -1
+    object sw_new_result(int rank, cnp.npy_intp *shape, cnp.dtype dtype)
+
 cnp.import_array()
+sw_prepare_results()
 
 cdef extern from "Python.h":
     int check_signals "PyErr_CheckSignals"() nogil
@@ -48,6 +53,11 @@ class DamagedChunk(Exception):
 
 def set_threads(int threads):
     sw_set_threads(threads)
+
+
+def new_result(shape, cnp.dtype dtype):
+    cdef cnp.ndarray lengths = np.array(shape, np.intp)
+    return sw_new_result(len(lengths), <cnp.npy_intp *>lengths.data, dtype)
 
 
 def crc32c(data):
@@ -163,7 +173,7 @@ cdef class Grid:
         if count == MAX_BOX_PIECES or (dims == 0 and skipped >= 0):
             return None
         if array is None:
-            array = new_array(dims, shape, self.dtype)
+            array = sw_new_result(dims, shape, self.dtype)
         elif array.ndim != dims or not cnp.PyArray_CompareLists(array.shape, shape, dims):
             return None
         dims = 0
@@ -252,16 +262,6 @@ cdef class Grid:
             plan.plan.pieces.loops[level].chunk_step = self.grid.strides[self.grid.order[level]]
             plan.plan.pieces.loops[level].array_step = strides[self.grid.order[level]]
         return plan
-
-
-cdef extern from "numpy/arrayobject.h":
-    object PyArray_Empty(int rank, cnp.npy_intp *shape, cnp.dtype dtype, int fortran)
-    void Py_INCREF(object)
-
-
-cdef cnp.ndarray new_array(int rank, cnp.npy_intp *shape, cnp.dtype dtype):
-    Py_INCREF(dtype)  # NumPy takes this reference.
-    return PyArray_Empty(rank, shape, dtype, 0)
 
 
 @cython.final

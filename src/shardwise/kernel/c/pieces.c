@@ -81,7 +81,7 @@ void sw_mark_blocks(const sw_piece *piece, int64_t blocksize, sw_span *wanted) {
     (memcpy(to, from, width), memcpy((to) + run - width, (from) + run - width, width))
 #define MOVE_EXACTLY(width, to, from) memcpy(to, from, width)
 #define EACH(move, width, to, from) \
-    for (int64_t n = 0; n < count; n++) move(width, to, from)
+    for (int64_t n = 0; n < count; n++) LOOK_AHEAD, move(width, to, from)
 #define EACH_RUN(to, from)                                 \
     if (run > 256) EACH(MOVE_EXACTLY, run, to, from);      \
     else if (run > 128) EACH(MOVE_ENDS, 128, to, from);    \
@@ -96,14 +96,22 @@ void sw_mark_blocks(const sw_piece *piece, int64_t blocksize, sw_span *wanted) {
     else if (run == 2) EACH(MOVE_EXACTLY, 2, to, from);    \
     else EACH(MOVE_EXACTLY, 1, to, from)
 
+/* Short rows far apart in a large array defeat the processor's own prefetching. So each row asks
+ * for its counterpart in a later plane, which starts at `ahead`. */
 static void copy_stepping(uint8_t *restrict to, int64_t to_step, const uint8_t *restrict from,
-                          int64_t from_step, int64_t count, int64_t run) {
+                          int64_t from_step, int64_t count, int64_t run, const uint8_t *ahead,
+                          int64_t ahead_step) {
+#define LOOK_AHEAD \
+    __builtin_prefetch(ahead + n * ahead_step), __builtin_prefetch(ahead + n * ahead_step + run - 1)
     EACH_RUN(to + n * to_step, from + n * from_step);
+#undef LOOK_AHEAD
 }
 
 static void copy_listed(uint8_t *restrict to, const int64_t *to_at, const uint8_t *restrict from,
                         const int64_t *from_at, int64_t count, int64_t run) {
+#define LOOK_AHEAD (void)0
     EACH_RUN(to + to_at[n], from + from_at[n]);
+#undef LOOK_AHEAD
 }
 
 typedef struct {
@@ -121,14 +129,17 @@ static void move_innermost(const move *move, const sw_loop *loop, int64_t count,
         return;
     }
     uint8_t *chunk = move->chunk + chunk_offset;
+    const sw_piece *piece = move->piece;
+    int64_t step = loop->array_step;
+    const uint8_t *ahead = array + (piece->depth > 1 ? piece->loops[1].array_step : 8 * step);
     if (move->kind == SCATTER && loop->chunk_at)
         copy_listed(array, loop->array_at, chunk, loop->chunk_at, count, run);
     else if (move->kind == SCATTER)
-        copy_stepping(array, loop->array_step, chunk, loop->chunk_step, count, run);
+        copy_stepping(array, step, chunk, loop->chunk_step, count, run, ahead, step);
     else if (loop->chunk_at)
         copy_listed(chunk, loop->chunk_at, array, loop->array_at, count, run);
     else
-        copy_stepping(chunk, loop->chunk_step, array, loop->array_step, count, run);
+        copy_stepping(chunk, loop->chunk_step, array, step, count, run, ahead, step);
 }
 
 static void move_loop(const move *move, int level, int64_t first, int64_t last,
