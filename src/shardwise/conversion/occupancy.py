@@ -42,6 +42,8 @@ class Occupancy:
     @classmethod
     def of(cls, source: StoredArray, factors: Shape | None = None) -> "Occupancy":
         factors = factors or (1,) * len(source.geometry.shape)
+        if not source.store.can_list:
+            return cls(source, None, factors)
         numbers, fingerprint, others = array.array("q"), 0, []
         for key, size, stamp in source.store.entries():
             if (number := source.metadata.shard_number(key)) is None:
