@@ -143,11 +143,7 @@ def _factors_by_name(coarsen: PerAxis, names: tuple[str, ...]) -> dict[str, int]
             axis: n for axis, n in coarsen.items() if axis in names or not isinstance(axis, str)
         }
     factors = per_axis(coarsen, len(names), names, "coarsen")
-    return {
-        name: factor
-        for name, factor in zip(names, factors, strict=True)
-        if (factor or 1) > 1 and factor
-    }
+    return {name: n for name, n in zip(names, factors, strict=True) if n and n > 1}
 
 
 def _count(levels: Levels, lengths: dict[str, int], factors: dict[str, int]) -> int:
@@ -194,7 +190,7 @@ def _replace_levels(
         dataset.derived[new], parent = DerivedNode(parent, shape, derive), new
         multiscale["datasets"].append(ome.dump_level(level, like=first))
     multiscale.pop("metadata", None)  # It tells how the old levels were made.
-    multiscale["type"] = method
+    multiscale |= {"type": method} if count > 1 else {}
 
 
 def _method(node: ArrayNode, is_label: bool, where: str) -> Method:

@@ -12,12 +12,12 @@ from shardwise.conversion.dataset import Dataset
 from shardwise.conversion.sources.npy import open_npy
 from shardwise.conversion.sources.series import open_series
 from shardwise.engine.nodes import JOURNAL_KEY
-from shardwise.engine.targets import is_stray
 from shardwise.errors import ArgumentError, NotFoundError
 from shardwise.extras import needs_extra
 from shardwise.format.documents import NODE_KEYS
 from shardwise.stores import open_store
 from shardwise.stores.base import Access
+from shardwise.stores.strays import is_stray
 
 _SIGNATURES = {
     "TIFF": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),

@@ -1,7 +1,10 @@
 """Zarr v2 and v3 arrays and hierarchies."""
 
+import itertools
 import re
 import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from posixpath import join
 
@@ -9,42 +12,58 @@ from shardwise.array import Array
 from shardwise.conversion.dataset import ArrayNode, Dataset
 from shardwise.conversion.sources.conventions import fill_value_attribute
 from shardwise.conversion.sources.upgrade import upgraded
-from shardwise.engine.nodes import JOURNAL_KEY, find_node, read_document, read_node
+from shardwise.engine.nodes import JOURNAL_KEY, find_node, read_catalog, read_document, read_node
 from shardwise.engine.stored import StoredArray
-from shardwise.engine.targets import is_stray
 from shardwise.engine.threads import run_all
-from shardwise.errors import MetadataError
+from shardwise.format import ome
 from shardwise.format.documents import METADATA_KEYS, V2_ATTRIBUTES_KEY, Document, is_array
 from shardwise.format.metadata import parse_array
-from shardwise.stores.base import Store
+from shardwise.stores.base import Store, clean_path
+from shardwise.stores.strays import is_stray
 
+_OME_XML = "METADATA.ome.xml"
 _CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
 
 
-def open_hierarchy(root: Store) -> Dataset:
-    walk = _Walk(root)
+def open_hierarchy(root: Store, skips: Callable[[Store], bool] = lambda _: False) -> Dataset:
+    """`skips` is asked of each folder in which a job has not finished."""
+    walk = _Walk(root, skips) if root.can_list else _BlindWalk(root, skips)
     walk.visit("", root, ())
     if not walk.arrays and not walk.groups:
         read_node(root)
+    if walk.groups and not root.can_list:
+        if not walk.arrays:
+            root.names()  # This raises, and says what can be done.
+        warnings.warn(
+            f"{root} cannot be listed, so only what its OME or consolidated metadata names is "
+            "converted.",
+            stacklevel=2,
+        )
     arrays, groups = dict(sorted(walk.arrays.items())), dict(sorted(walk.groups.items()))
-    return upgraded(Dataset(arrays, groups, files=walk.files, places=tuple(walk.places)))
+    places = (root, *sorted(walk.links, key=str))
+    return upgraded(Dataset(arrays, groups, files=dict(sorted(walk.files.items())), places=places))
 
 
 class _Walk:
-    def __init__(self, root: Store) -> None:
+    def __init__(self, root: Store, skips: Callable[[Store], bool]) -> None:
         self.arrays: dict[str, ArrayNode] = {}
         self.groups: dict[str, Document] = {}
         self.files: dict[str, tuple[Store, str]] = {}
-        self.places = [root]
+        self.links: list[Store] = []  # Places outside the root.
+        self._root, self._skips = root, skips
 
     def visit(self, path: str, store: Store, trail: tuple[str, ...]) -> bool:
         """Take in a node or a plain folder, and tell whether it holds any Zarr."""
         if str(store) in trail:
-            raise MetadataError(f"{self.places[0]}/{path} is a link to a folder that holds it.")
-        if not self.places[0].holds(store):
-            self.places.append(store)
-        document, names = find_node(store), store.names()
-        if document is None and JOURNAL_KEY in names:
+            warnings.warn(f"{self._root}/{path} links to its own folder; left out.", stacklevel=2)
+            return False
+        if not self._root.holds(store):
+            self.links.append(store)
+        document = find_node(store)
+        names = self._names(path, store, document)
+        if JOURNAL_KEY in names:
+            if self._skips(store):
+                return False
             read_node(store)
         names = [n for n in names if n not in (*METADATA_KEYS, JOURNAL_KEY) and not is_stray(n)]
         if document and is_array(document):
@@ -53,7 +72,7 @@ class _Walk:
         found: list[bool] = []
 
         def visit_member(name: str) -> None:
-            if store.stat(name):
+            if self._is_file(store, name):
                 self.files[join(path, name)] = (store, name)
             else:
                 found.append(self.visit(join(path, name), store.child(name), (*trail, str(store))))
@@ -66,12 +85,56 @@ class _Walk:
             self.groups[path] = attributes[0] if attributes else {}
         return path in self.groups
 
+    def _names(self, path: str, store: Store, document: Document | None) -> list[str]:
+        return store.names()
+
+    def _is_file(self, store: Store, name: str) -> bool:
+        return store.stat(name) is not None
+
     def _add_array(self, path: str, store: Store, document: Document, names: list[str]) -> None:
         chunk_names = [name for name in names if _CHUNK_NAME.fullmatch(name)]
         self.arrays[path] = _array_node(store, document, chunk_names)
         for name in set(names) - set(chunk_names):
             inner = [name] if store.stat(name) else _keys_below(store, name)
             self.files.update({join(path, key): (store, key) for key in inner})
+
+
+class _BlindWalk(_Walk):
+    """A web server offers no listing, so this visits what metadata names."""
+
+    def __init__(self, root: Store, skips: Callable[[Store], bool]) -> None:
+        super().__init__(root, skips)
+        self._named: dict[str, set[str]] = defaultdict(set)  # Members, by their group.
+
+    def _names(self, path: str, store: Store, document: Document | None) -> list[str]:
+        if document and is_array(document):
+            nested = "/".join("0" * len(parse_array(document, str(store)).geometry.shape))
+            is_unsaid = document["zarr_format"] == 2 and "dimension_separator" not in document
+            return ["0"] if is_unsaid and store.stat(nested) else []
+        if document:
+            members = [*(read_catalog(store, document) or ()), *_ome_members(store, document)]
+            for member in members:
+                parent = path
+                for name in filter(None, clean_path(member).split("/")):
+                    self._named[parent].add(name)
+                    parent = join(parent, name)
+        return sorted(self._named[path])
+
+    def _is_file(self, store: Store, name: str) -> bool:
+        # A server may answer for a folder too, with a page.
+        return name == _OME_XML and store.stat(name) is not None
+
+
+def _ome_members(store: Store, group: Document) -> Iterator[str]:
+    attributes = group.get("attributes") or {}
+    for multiscale in ome.multiscales_of(attributes):
+        yield from ("labels", *(str(level["path"]) for level in multiscale["datasets"]))
+    yield from (*ome.label_paths(attributes), *ome.well_paths(attributes))
+    yield from ome.field_paths(attributes)
+    if "bioformats2raw.layout" in ome.ome_of(attributes):
+        yield f"OME/{_OME_XML}"
+        numbers = map(str, itertools.count())
+        yield from itertools.takewhile(lambda name: find_node(store.child(name)), numbers)
 
 
 def _keys_below(store: Store, name: str) -> list[str]:
