@@ -1,0 +1,134 @@
+"""A few neighbouring chunks of one shard, from their first piece to their encoded bytes."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwise.engine.commit import Encoded
+from shardwise.engine.copy import encode_box
+from shardwise.engine.plans import box_request
+from shardwise.engine.shards import Shard
+from shardwise.engine.stored import StoredArray
+from shardwise.format.geometry import Box, box_shape, relative_to, split_box
+from shardwise.format.shard_index import ABSENT, empty_index
+from shardwise.tiles.blending import Blend, Piece
+from shardwise.tiles.stash import Stash
+
+
+class Block:
+    """Pieces wait as they came, and are put together once, when they cover the block.
+
+    `blend` is None where the last write wins. Threads take turns to `add`; `encode` may run
+    beside them.
+    """
+
+    def __init__(self, stored: StoredArray, box: Box, stash: Stash, blend: Blend | None) -> None:
+        self._stored, self._box, self._stash, self._blend = stored, box, stash, blend
+        self._shape = box_shape(box)
+        # In tiles when blending, and otherwise in cells if no two pieces overlap.
+        self._lacking = blend.tiles_in(box) if blend else math.prod(self._shape)
+        self._covered_bits: NDArray[np.uint8] | None = None
+        self.complete = False
+
+    @property
+    def overlapped(self) -> bool:
+        """Whether a cell is known to have been written twice."""
+        return self._lacking < 0 or (self._lacking == 0 and not self.complete)
+
+    def add(self, piece: Piece) -> bool:
+        """Whether this piece completes the block."""
+        self._stash.append((self, "late" if self.complete else "early"), piece, piece.values.nbytes)
+        self._lacking -= 1 if self._blend else piece.values.size
+        if self.complete or self._lacking > 0:
+            return False
+        self.complete = self._blend is not None or self._is_covered(piece)
+        return self.complete
+
+    def encode(self) -> None:
+        """Replace the pieces of a complete block by its encoded chunks."""
+        pieces = self._stash.items((self, "early"))
+        if self._blend:
+            values = self._blend.mix(self._box, pieces)
+        elif pieces[-1].box == self._box:
+            values = pieces[-1].values
+        else:
+            values = self._paste(pieces, np.empty(self._shape, self._stored.metadata.dtype))
+        self._stash.drop((self, "early"))
+        slots, lengths, parts = zip(*encode_box(self._stored, self._box, values, None), strict=True)
+        data = b"".join(part for batch in parts for part in batch)
+        encoded = Encoded(np.concatenate(slots), np.concatenate(lengths), [data])
+        self._stash.append((self, "encoded"), encoded, len(data))
+
+    def chunks(self, old: Shard | None) -> Iterator[Encoded]:
+        """The chunks that were written to, laid over those of the `old` shard."""
+        if not self.complete:
+            yield from self._partial_chunks(old)
+            return
+        [encoded], late = self._stash.items((self, "encoded")), self._stash.items((self, "late"))
+        # An old chunk at the array's edge may hold cells that another writer has appended.
+        ragged = any(map(int.__mod__, self._shape, self._stored.geometry.chunks))
+        if late or (old and ragged):
+            values = self._paste(late, self._decode(self._box, self._as_shard(encoded)))
+            yield from encode_box(self._stored, self._box, values, old)
+        else:
+            yield encoded
+
+    def forget(self) -> None:
+        for kind in ("early", "encoded", "late"):
+            self._stash.drop((self, kind))
+
+    def _is_covered(self, latest: Piece) -> bool:
+        if latest.box == self._box:
+            return True
+        if self._covered_bits is None:
+            covered = self._coverage(self._stash.items((self, "early")))
+        else:
+            bits = np.unpackbits(self._covered_bits, count=math.prod(self._shape))
+            covered = bits.view(bool).reshape(self._shape)
+            covered[relative_to(latest.box, self._box)] = True
+        self._covered_bits = None if covered.all() else np.packbits(covered)
+        return self._covered_bits is None
+
+    def _partial_chunks(self, old: Shard | None) -> Iterator[Encoded]:
+        pieces = self._stash.items((self, "early"))
+        covered = self._coverage(pieces)
+        values = self._paste(pieces, np.empty(self._shape, self._stored.metadata.dtype))
+        for chunk in split_box(self._box, self._stored.geometry.chunks):
+            within = relative_to(chunk, self._box)
+            if not covered[within].any():
+                continue
+            if not covered[within].all():
+                np.copyto(values[within], self._decode(chunk, old), where=~covered[within])
+            yield from encode_box(self._stored, chunk, values[within], old)
+
+    def _coverage(self, pieces: list[Piece]) -> NDArray[np.bool]:
+        covered = np.zeros(self._shape, bool)
+        for piece in pieces:
+            covered[relative_to(piece.box, self._box)] = True
+        return covered
+
+    def _paste(self, pieces: list[Piece], values: NDArray[Any]) -> NDArray[Any]:
+        for piece in pieces:
+            values[relative_to(piece.box, self._box)] = piece.values
+        return values
+
+    def _as_shard(self, encoded: Encoded) -> Shard:
+        slots, lengths, [data] = encoded
+        assert isinstance(data, bytes)
+        index = empty_index(self._stored.geometry.slots)
+        places = np.stack([np.cumsum(lengths) - lengths, lengths], axis=1)
+        index[slots] = np.where(lengths[:, None] > 0, places, ABSENT)
+        return Shard(index, len(data), None, data=memoryview(data))
+
+    def _decode(self, box: Box, shard: Shard | None) -> NDArray[Any]:
+        coder, request = self._stored.coder(), box_request(box)
+        cells = np.empty(request.shape, coder.dtype)
+        for plan in request.plans(coder, cells):
+            for _, first, last in plan.shards:
+                if shard:
+                    shard.attach(plan, first, last)
+                coder.decode(plan, first, last)
+        return coder.to_values(cells)

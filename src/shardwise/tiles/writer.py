@@ -1,0 +1,157 @@
+"""Write an array in small pieces, and each of its shards once."""
+
+import operator
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self, SupportsIndex
+
+import numpy as np
+
+from shardwise.array import stored_of
+from shardwise.engine.write import broadcast, cast
+from shardwise.errors import ArgumentError, SelectionError
+from shardwise.format.geometry import Box, Shape, box_shape
+from shardwise.format.sizes import Size, parse_size
+from shardwise.opening import open_array
+from shardwise.stores import StorageOptions
+from shardwise.tiles.assembler import Assembler
+from shardwise.tiles.blending import Blend, BlendName, Piece, check_blend
+from shardwise.tiles.grid import Tile
+from shardwise.tiles.tiling import Tiling, grid_for
+from shardwise.tiles.values import as_numpy
+
+
+class TileWriter:
+    """Takes boxes or tiles in any order and from any thread, and commits each shard once.
+
+    Use it in a `with` block, or call `close`. Cells that nothing covered keep their values.
+    Whatever waits past `memory` goes to a temporary file.
+    """
+
+    def __init__(
+        self,
+        array: Any,
+        *,
+        tiling: Tiling | None = None,
+        blend: BlendName = "crop",
+        memory: Size = "1GB",
+        storage_options: StorageOptions = None,
+        fsync: bool = True,
+        locking: bool = True,
+    ) -> None:
+        check_blend(blend)
+        self._stored = stored = stored_of(
+            open_array(array, "r+", storage_options=storage_options, fsync=fsync, locking=locking)
+        )
+        self._tiling, self._blend, owned = tiling, None, None
+        if tiling is not None:
+            grid, owned = grid_for(tiling, stored.geometry)
+            self._blend = Blend(blend, grid, stored.metadata.dtype)
+            self._added = np.zeros(grid.counts, bool)
+        elif blend != "crop":
+            raise ArgumentError(f"blend={blend!r} needs a tiling, to know which tiles overlap.")
+        self._owned = owned
+        self._assembler = Assembler(stored, parse_size(memory, "memory"), self._blend, owned)
+        self._process, self._closed = os.getpid(), False
+        self._writes, self._idle = 0, threading.Condition()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        elif self._stop_writes():
+            self._assembler.abandon()
+
+    def __setitem__(self, box: Any, values: Any) -> None:
+        """Assign to integers and step-1 slices as NumPy would. The last write wins."""
+        if self._blend and self._blend.mixes:
+            raise ArgumentError(f"With blend={self._blend.name!r}, use add(tile, values).")
+        cells, shape = _parse_box(box, self._stored.geometry.shape)
+        if (owned := self._owned) is not None and not all(
+            shard in owned for shard in self._stored.geometry.shards_touched(cells)
+        ):
+            raise ArgumentError(f"The box {box} reaches outside the shards of this partition.")
+        values = as_numpy(values) if hasattr(values, "detach") else values
+        values = broadcast(cast(values, self._stored.metadata.dtype), shape)
+        with self._writing():
+            self._assembler.add(Piece(cells, values.reshape(box_shape(cells))))
+
+    def add(self, tile: Tile, values: Any) -> None:
+        """Write a tile of the tiling, given with its overlap."""
+        if (blend := self._blend) is None:
+            raise ArgumentError("add needs a writer with a tiling: TileWriter(array, tiling=...).")
+        if not (
+            isinstance(tile, Tile)
+            and len(tile.coords) == self._added.ndim
+            and all(map(operator.lt, tile.coords, self._added.shape))
+            and tile == blend.grid.at(tile.coords)
+        ):
+            raise ArgumentError(f"The writer's tiling has no {tile}.")
+        piece = blend.piece(tile, as_numpy(values))
+        with self._writing():
+            with self._idle:
+                if self._added[tile.coords]:
+                    raise ArgumentError(f"The {tile} was added twice.")
+                self._added[tile.coords] = True
+            self._assembler.add(piece)
+
+    def close(self) -> None:
+        """Commit what is left, and wait until all is stored."""
+        if not self._stop_writes():
+            return
+        self._assembler.close()
+        if self._tiling and self._blend and self._blend.mixes:
+            missing = (tile for tile in self._tiling if not self._added[tile.coords])
+            if first := next(missing, None):
+                raise ArgumentError(
+                    f"Blending needs every tile, but {1 + sum(1 for _ in missing):,} never came, "
+                    f"starting with {first}. The shards that they touch were left as they were."
+                )
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise ArgumentError("A TileWriter serves one process. Open one in each.")
+        with self._idle:
+            if self._closed:
+                raise ArgumentError(f"The TileWriter for {self._stored.store} is closed.")
+            self._writes += 1
+        try:
+            yield
+        finally:
+            with self._idle:
+                self._writes -= 1
+                self._idle.notify_all()
+
+    def _stop_writes(self) -> bool:
+        """Wait for the writes of other threads. False if the writer was closed before."""
+        with self._idle:
+            was_open, self._closed = not self._closed, True
+            self._idle.wait_for(lambda: not self._writes)
+        return was_open
+
+
+def _parse_box(key: Any, shape: Shape) -> tuple[Box, Shape]:
+    """The cells that an index names, and the shape that NumPy would give them."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    gap = next((n for n, part in enumerate(parts) if part is ...), len(parts))
+    parts[gap : gap + 1] = [slice(None)] * (len(shape) - len(parts) + (gap < len(parts)))
+    if len(parts) != len(shape):
+        raise SelectionError(f"The box {key} has too many axes for an array of shape {shape}.")
+    box, kept = [], []
+    for part, length in zip(parts, shape, strict=True):
+        if isinstance(part, slice) and part.step in (None, 1):
+            start, stop, _ = part.indices(length)
+            box.append(slice(start, max(start, stop)))
+            kept.append(max(0, stop - start))
+        elif not isinstance(part, SupportsIndex) or isinstance(part, bool) or np.ndim(part):
+            raise SelectionError(f"A box is made of integers and step-1 slices, unlike {key}.")
+        elif -length <= (cell := operator.index(part)) < length:
+            box.append(slice(cell % length, cell % length + 1))
+        else:
+            raise SelectionError(f"The box {key} lies outside the array of shape {shape}.")
+    return tuple(box), tuple(kept)
