@@ -81,8 +81,16 @@ def _encode(ds: xr.Dataset) -> tuple[dict[str, ArrayNode], Document]:
         elif values.dtype != theirs.dtype:
             values = values.astype(theirs.dtype)
         names = tuple(variables[name].dims)
-        arrays[name] = ArrayNode(values, theirs.fill_value, names, theirs.attrs.asdict())
+        arrays[name] = ArrayNode(values, theirs.fill_value, names, _attributes(theirs))
     return arrays, attributes
+
+
+def _attributes(theirs: Any) -> Document:
+    """A missing value of NaN masks nothing, and as text, which JSON needs, it upsets xarray."""
+    attributes = dict(theirs.attrs)
+    if isinstance(mark := attributes.get("missing_value"), float) and np.isnan(mark):
+        del attributes["missing_value"]
+    return attributes
 
 
 class _Collector:
