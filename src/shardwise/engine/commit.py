@@ -2,20 +2,25 @@
 
 import enum
 import itertools
+import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
+from shardwise.engine.nodes import read_document
 from shardwise.engine.shards import Shard
 from shardwise.engine.stored import StoredArray
 from shardwise.engine.threads import stop_if_cancelled
 from shardwise.errors import CorruptDataError, StoreError
+from shardwise.format.documents import V3_KEY
+from shardwise.format.geometry import box_shape
 from shardwise.format.selection import Indices
 from shardwise.format.shard_index import ABSENT, Index, empty_index
 from shardwise.kernel import DamagedChunk, crc32c
-from shardwise.stores.base import ANY_VERSION, Commit, Part, Version
+from shardwise.stores.base import ANY_VERSION, Commit, Conflict, Part, Version
 from shardwise.stores.files import File, FileRange, part_length, write_part
 
 
@@ -43,10 +48,10 @@ Producer = Callable[[Shard | None], Iterable[Encoded]]
 def commit_shard(stored: StoredArray, number: int, produce: Producer, cover: Cover) -> None:
     def step(commit: Commit) -> None:
         if cover is Cover.ALL:
-            _replace(stored, commit, None, produce, ANY_VERSION)
-        else:
+            _replace(stored, number, commit, produce, ANY_VERSION)
+        elif cover is Cover.PART or not _replace_edge(stored, number, commit, produce):
             old = _load_old(stored, number)
-            _replace(stored, commit, old, produce, old.version if old else None)
+            _replace(stored, number, commit, produce, old.version if old else None, old)
 
     stored.check_writable()
     try:
@@ -86,18 +91,85 @@ def _load_old(stored: StoredArray, number: int) -> Shard | None:
     return stored.load_shard(number)
 
 
+def _replace_edge(stored: StoredArray, number: int, commit: Commit, produce: Producer) -> bool:
+    """Replace a ragged shard in an object store without fetching it. False if that is unsafe."""
+    store, key = stored.store, stored.metadata.shard_key(number)
+    if not store.max_conditional_bytes:
+        return False
+    cells = math.prod(box_shape(stored.geometry.shard_box(number)))
+    if cells * stored.metadata.dtype.itemsize > store.max_conditional_bytes // 2:
+        return _stream_edge(stored, number, commit, produce)
+    if stored.edges_seem_new and not stored.cached_index(number):
+        with suppress(Conflict):
+            if _replace(stored, number, commit, produce, None) or not store.stat(key):
+                return True
+        stored.edges_seem_new = False  # A wrong guess costs an upload.
+    # In this order: whoever wrote beyond our shape in this version had grown the array before.
+    found = store.read(key, 0, 0)
+    if found and _has_grown(stored, number):
+        return False
+    _replace(stored, number, commit, produce, found.version if found else None)
+    return True
+
+
+def _stream_edge(stored: StoredArray, number: int, commit: Commit, produce: Producer) -> bool:
+    """A multipart upload takes no condition, so watch the array's shape instead."""
+
+    def guarded(old: Shard | None) -> Iterator[Encoded]:
+        yield from produce(old)
+        if _has_grown(stored, number):
+            raise Conflict
+
+    if _has_grown(stored, number):
+        return False
+    _replace(stored, number, commit, guarded, ANY_VERSION)
+    if _has_grown(stored, number):
+        raise StoreError(
+            f"{stored.store} grew into shard {stored.metadata.shard_key(number)!r} just as this "
+            "write replaced it, so cells appended there may be lost. Shards of this size cannot "
+            "be shared between writers here; write the appended cells again."
+        )
+    return True
+
+
+def _has_grown(stored: StoredArray, number: int) -> bool:
+    """Whether the stored shape takes in more of a shard than the shape that we know."""
+    found = read_document(stored.store, V3_KEY)
+    shape = found[0].get("shape", ()) if found else ()
+    axes = zip(stored.geometry.shard_box(number), stored.geometry.shards, shape, strict=False)
+    return any(min(length, part.start + size) > part.stop for part, size, length in axes)
+
+
 def _replace(
-    stored: StoredArray, commit: Commit, old: Shard | None, produce: Producer, expected: Version
-) -> None:
+    stored: StoredArray,
+    number: int,
+    commit: Commit,
+    produce: Producer,
+    expected: Version,
+    old: Shard | None = None,
+) -> bool:
+    """Returns whether the new shard has any chunks."""
     index = empty_index(stored.geometry.slots)
     body = _chunk_parts(index, old, produce)
     if (head := next(body, None)) is not None:
         commit(_framed(stored, index, itertools.chain([head], body)), expected)
-    elif expected is ANY_VERSION or (old and stored.store.deletes_conditionally):
+    elif expected is not None:
+        _empty(stored, number, commit, expected)
+    return head is not None
+
+
+def _empty(stored: StoredArray, number: int, commit: Commit, expected: Version) -> None:
+    """Delete a shard, or store one without chunks where a delete could race with a writer."""
+    store = stored.store
+    if expected is ANY_VERSION and not store.deletes_safely():
+        if not store.stat(stored.metadata.shard_key(number)):
+            return
+    elif expected is ANY_VERSION or store.deletes_conditionally:
         commit(None, expected)
-    elif old and stored.metadata.index:
-        commit(_framed(stored, index, []), expected)
-    elif old:
+        return
+    if stored.metadata.index:
+        commit(_framed(stored, empty_index(stored.geometry.slots), []), expected)
+    else:
         fill = np.broadcast_to(stored.metadata.fill, stored.geometry.chunks)
         commit([stored.foreign_codec.encode(fill)], expected)
 

@@ -1,11 +1,12 @@
 """Run a plan against a store without files: by ranged requests, decoding each as it arrives."""
 
 import math
+import threading
 
 from shardwise.engine.coding import Coder
 from shardwise.engine.shards import Shard
 from shardwise.engine.stored import StoredArray
-from shardwise.engine.threads import run_all
+from shardwise.engine.threads import run_all, stop_if_cancelled
 from shardwise.errors import StoreError
 from shardwise.format.geometry import box_shape, grid_shape
 from shardwise.kernel import Plan
@@ -13,25 +14,29 @@ from shardwise.stores.base import Conflict
 
 # A shard of up to this many uncompressed bytes may be fetched in one piece.
 _WHOLE_SHARD_BYTES = 128 << 20
+# What the shards that one read fetches in one piece may hold in memory, uncompressed.
+_DOWNLOAD_BYTES = 512 << 20
 _ATTEMPTS = 20
 
 
 def fetch_plan(stored: StoredArray, coder: Coder, plan: Plan) -> None:
+    room = threading.Semaphore(max(1, _DOWNLOAD_BYTES // max(1, stored.shard_nbytes)))
+    # Shards share the requests in flight. Twice their share allows for their being unequal.
+    workers = max(2, stored.store.concurrency * 2 // max(2, len(plan.shards)))
+    workers = min(workers, stored.store.concurrency)
+
     def fetch_shard(span: tuple[int, int, int]) -> None:
-        if not wants_whole_shard(stored, plan, *span) and _by_ranges(stored, coder, plan, *span):
-            return
-        number, first, last = span
-        if shard := stored.load_shard(number):
-            shard.attach(plan, first, last)
-        coder.decode(plan, first, last)
-        plan.release(first, last)
+        whole = wants_whole_shard(stored, plan, *span)
+        if whole or not _by_ranges(stored, coder, plan, workers, *span):
+            with room:
+                _in_one_piece(stored, coder, plan, *span)
 
     run_all(fetch_shard, plan.shards, stored.store.concurrency)
 
 
 def wants_whole_shard(stored: StoredArray, plan: Plan, number: int, first: int, last: int) -> bool:
     """Whether one request for everything beats the index and ranges."""
-    if stored.metadata.index is None:
+    if stored.metadata.index is None or not stored.store.reads_ranges():
         return True
     shape = box_shape(stored.geometry.shard_box(number))
     return (
@@ -41,10 +46,22 @@ def wants_whole_shard(stored: StoredArray, plan: Plan, number: int, first: int, 
     )
 
 
-def _by_ranges(
+def _in_one_piece(
     stored: StoredArray, coder: Coder, plan: Plan, number: int, first: int, last: int
+) -> None:
+    stop_if_cancelled()
+    if shard := stored.load_shard(number):
+        shard.attach(plan, first, last)
+    else:
+        plan.locate(first, last, None)
+    coder.decode(plan, first, last)
+    plan.release(first, last)
+
+
+def _by_ranges(
+    stored: StoredArray, coder: Coder, plan: Plan, workers: int, number: int, first: int, last: int
 ) -> bool:
-    """False if writers keep replacing a shard that is small enough to fetch in one piece."""
+    """False if the shard must come in one piece after all, as when writers keep replacing it."""
     store, key = stored.store, stored.metadata.shard_key(number)
 
     def fetch(shard: Shard, begin: int, end: int, start: int, stop: int) -> None:
@@ -58,6 +75,8 @@ def _by_ranges(
     for attempt in range(_ATTEMPTS):
         cached = None if attempt else stored.cached_index(number)
         shard = cached or stored.fetch_index(number)
+        if not store.reads_ranges():
+            return False
         plan.locate(first, last, shard.index if shard else None)
         if shard is None:
             coder.decode(plan, first, last)
@@ -66,7 +85,7 @@ def _by_ranges(
         if cached and not any(stop > start for _, _, start, stop in requests):
             continue  # No request would show that the cached index is out of date.
         try:
-            run_all(lambda r: fetch(*r), [(shard, *r) for r in requests], store.concurrency)
+            run_all(lambda r: fetch(*r), [(shard, *r) for r in requests], workers)
             return True
         except Conflict:
             plan.release(first, last)

@@ -12,6 +12,7 @@ from shardwise.engine.cache import SHARDS
 from shardwise.engine.coding import Coder, ForeignCoder, TextCoder
 from shardwise.engine.foreign import ForeignCodec
 from shardwise.engine.shards import Shard
+from shardwise.engine.threads import run_all
 from shardwise.errors import CorruptDataError, ReadOnlyError, StoreError
 from shardwise.format.dtypes import has_fixed_size
 from shardwise.format.metadata import ArrayMetadata
@@ -27,6 +28,8 @@ class StoredArray:
         self.store, self.metadata, self.geometry = store, metadata, metadata.geometry
         self.kernel = metadata.pipeline and Coder(metadata, metadata.pipeline, metadata.fill)
         self.number = next(_numbers)
+        # Whether writers may bet that a ragged shard in an object store does not exist yet.
+        self.edges_seem_new = True
         weakref.finalize(self, SHARDS.drop_array, self.number).atexit = False
 
     def __reduce__(self) -> tuple[type["StoredArray"], tuple[Store, ArrayMetadata]]:
@@ -61,9 +64,17 @@ class StoredArray:
 
     def stored_shards(self) -> Iterator[tuple[int, Entry]]:
         """List the shards that exist, in any order."""
-        for entry in self.store.entries():
+        for entry in self.store.entries() if self.store.can_list else self._entries_by_name():
             if (number := self.metadata.shard_number(entry.key)) is not None:
                 yield number, entry
+
+    def _entries_by_name(self) -> Iterator[Entry]:
+        keys = map(self.metadata.shard_key, range(self.geometry.shard_count))
+        found: list[Entry | None] = []
+        while batch := list(itertools.islice(keys, 1000)):
+            run_all(lambda key: found.append(self.store.stat(key)), batch, self.store.concurrency)
+            yield from filter(None, found)
+            found.clear()
 
     def open_shard(self, number: int) -> Shard | None:
         """The shard as it is now, in a store that has files."""
@@ -95,9 +106,6 @@ class StoredArray:
     def fetch_index(self, number: int) -> Shard | None:
         """The shard as it is now, without its bytes, in a store that has no files."""
         key = self.metadata.shard_key(number)
-        if self.metadata.index is None:
-            entry = self.store.stat(key)
-            return entry and Shard(np.array([[0, entry.size]]), entry.size, entry.stamp)
         if (found := self.store.read(key, *self._index_range)) is None:
             self.forget(number)
             return None

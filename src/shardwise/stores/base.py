@@ -149,7 +149,9 @@ class Store(ABC):
 
     def put(self, key: str, parts: Iterable[Part] | None) -> None:
         """Replace a value whatever it was, or delete it if `parts` is None."""
-        self.update(key, lambda commit: commit(parts, ANY_VERSION))
+        self.check_writable()
+        with self.transaction(key) as commit:  # Never retried: `parts` may run only once.
+            commit(parts, ANY_VERSION)
 
     def clear(self, keep: str) -> None:
         """Delete everything but the value `keep`."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 from shardwise.errors import ArgumentError
 from shardwise.stores.base import Conflict, Entry
-from shardwise.stores.remote.failures import redact, secrets_in, translate
+from shardwise.stores.remote.failures import Unanswered, redact, secrets_in, translate
 from shardwise.stores.remote.options import store_arguments
 from shardwise.stores.remote.settings import Settings
 
@@ -85,7 +85,7 @@ class Client:
         )
 
     def put(self, key: str, lineage: Lineage, pieces: Iterable[Any], multipart: bool) -> None:
-        failures = []
+        failures: list[BaseException] = []
 
         def watched() -> Iterator[Any]:
             try:
@@ -94,24 +94,16 @@ class Client:
                 failures.append(error)
                 raise
 
+        how = {"chunk_size": PART_BYTES, "max_concurrency": _PARTS_IN_FLIGHT}
+        upload = partial(self._writer.put, attributes=_attributes(lineage), **how)
         try:
-            self._run(
-                "write",
-                key,
-                lambda: self._writer.put(
-                    key,
-                    watched(),
-                    attributes=_attributes(lineage),
-                    use_multipart=multipart,
-                    chunk_size=PART_BYTES,
-                    max_concurrency=_PARTS_IN_FLIGHT,
-                ),
-            )
-        except Exception:
-            if not failures:
-                raise
-        if failures:  # The source failed, and that is not the server's fault.
-            raise failures.pop()
+            self._run("write", key, lambda: upload(key, watched(), use_multipart=multipart))
+        except Conflict:
+            failures.append(Unanswered(f"{self._settings.root}/{key} is busy with another write."))
+        except Exception as error:
+            failures.append(error)
+        if failures:  # A failure of the source comes first, as it was raised.
+            raise failures[0]
 
     def put_if(
         self, key: str, lineage: Lineage, pieces: Iterable[Any], expected: ObjectVersion | None

@@ -9,7 +9,7 @@ from shardwise.stores.remote.connection import Connection
 from shardwise.stores.remote.failures import Absent, RangeRefused, Unanswered, Unsupported
 
 # A range from the start that is this long means "everything, within reason".
-_OPEN_ENDED_BYTES = 64 << 20
+_OPEN_ENDED_BYTES = 16 << 20
 _ATTEMPTS = 20
 
 
@@ -29,9 +29,7 @@ def read_range(
     """Raises Absent, or Conflict if a version is `expected` and is not current."""
     if not connection.takes_ranges or (not start and (stop is None or stop >= _OPEN_ENDED_BYTES)):
         return connection.client.scan(key, start, stop, expected)
-    if start < 0 and not connection.takes_suffixes:
-        return _read_by_size(connection, key, start, stop, expected)
-    if stop is not None and stop <= start:
+    if (start < 0 and not connection.takes_suffixes) or (stop is not None and stop <= start):
         return _read_by_size(connection, key, start, stop, expected)
     try:
         return connection.client.get(key, _span(start, stop), expected)

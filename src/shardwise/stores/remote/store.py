@@ -1,5 +1,6 @@
 """A folder in a bucket, or on a web server."""
 
+import errno
 import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -144,8 +145,9 @@ class RemoteStore(Store):
     def _check_listing(self) -> None:
         if not self.can_list:
             raise StoreError(
+                errno.ENOTSUP,
                 f"Cannot list {self}: a web server offers no listing. Name the array, or use the "
-                "bucket's s3://, gs:// or az:// URL, or consolidate the group's metadata."
+                "bucket's s3://, gs:// or az:// URL, or consolidate the group's metadata.",
             )
 
 

@@ -38,12 +38,11 @@ def put(connection: Connection, key: str, pieces: Iterator[Any]) -> None:
     body = itertools.chain(_draining(head), pieces)
     try:
         connection.client.put(key, (token,), body, size > PART_BYTES)
-    except (Absent, Unanswered, Conflict) as error:
+    except (Absent, Unanswered):
         # Completing a multipart upload a second time fails, even if the first time worked.
         now = current_version(connection, key)
         if not (now and token in now.lineage):
-            reason = str(error) or f"{_url(connection, key)} is being changed by another request."
-            raise StoreError(reason) from None
+            raise
 
 
 def put_if(
