@@ -8,7 +8,7 @@ import tensorstore
 
 def _blosc(cname, clevel):
     settings = {"cname": cname, "clevel": clevel, "shuffle": "shuffle", "blocksize": 0}
-    return [{"name": "blosc", "configuration": settings | {"typesize": 2}}]
+    return [{"name": "blosc", "configuration": settings}]
 
 
 CODECS = {
@@ -16,6 +16,7 @@ CODECS = {
     "zstd": [{"name": "zstd", "configuration": {"level": 3, "checksum": False}}],
     "blosc-zstd": _blosc("zstd", 3),
     "blosc-lz4": _blosc("lz4", 5),
+    "default": [*_blosc("zstd", 1), {"name": "crc32c"}],
 }
 BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 
@@ -31,8 +32,13 @@ class Layout:
     @property
     def compressors(self):
         """As `shardwise.create_array` and `zarr.create_array` take them."""
-        typesize = {"typesize": np.dtype(self.dtype).itemsize} if "blosc" in self.codec else {}
-        return [c | {"configuration": c["configuration"] | typesize} for c in CODECS[self.codec]]
+        typesize = {"typesize": np.dtype(self.dtype).itemsize}
+        return [
+            codec | {"configuration": codec["configuration"] | typesize}
+            if codec["name"] == "blosc"
+            else codec
+            for codec in CODECS[self.codec]
+        ]
 
     @property
     def metadata(self):

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from shardwise.integrations.xarray_hook import offer_accessor
+
 if TYPE_CHECKING:
     from shardwise.array import Array as Array
     from shardwise.conversion.convert import convert as convert
@@ -58,6 +60,9 @@ _MODULES = {
 }
 
 __all__ = list(_MODULES)
+
+offer_accessor()
+del offer_accessor
 
 
 def __getattr__(name: str) -> Any:

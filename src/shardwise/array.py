@@ -21,6 +21,7 @@ from shardwise.engine.write import cast, write
 from shardwise.errors import ArgumentError
 from shardwise.format.axes import Axis, PerAxis, as_shape, axis_number, shape_per_axis
 from shardwise.format.geometry import Shape
+from shardwise.format.html import array_html
 from shardwise.format.selection import Style, select
 
 # Assignments to parts of one shard before we suggest a better way.
@@ -40,6 +41,9 @@ class Array:
             f"<shardwise.Array {str(self._stored.store)!r} shape={self.shape} dtype={self.dtype} "
             f"chunks={self.chunks} shards={self.shards}>"
         )
+
+    def _repr_html_(self) -> str:
+        return array_html(str(self._stored.store), self._stored.metadata, self._attrs)
 
     @property
     def shape(self) -> Shape:

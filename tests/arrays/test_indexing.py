@@ -151,3 +151,14 @@ def test_it_acts_as_a_numpy_array(path):
     assert_array_equal(np.asarray(array), expected, strict=True)
     assert_array_equal(list(array), list(expected))
     assert (len(array), array.ndim, array.size, array.nbytes) == (5, 2, 15, 60)
+
+
+def test_large_results_never_share_memory(path):
+    expected = counting((4, 1100, 1000))
+    array = stored(path, expected, chunks=(1, 1100, 1000), compressors=None)
+    kept, row = array[0], array[1][5]
+    for n in (2, 3, 2):
+        assert np.array_equal(array[n], expected[n])
+    assert np.array_equal(kept, expected[0])
+    assert np.array_equal(row, expected[1, 5])
+    assert kept.flags.owndata

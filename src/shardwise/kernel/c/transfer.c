@@ -1,8 +1,11 @@
+#define _GNU_SOURCE
 #include "transfer.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "bytes.h"
@@ -148,14 +151,35 @@ static int read_chunk(const sw_plan *plan, const sw_chunk *chunk) {
 
 typedef struct {
     int64_t first, last;
+    int fd;
     sw_span span;
+    atomic_bool announced;
 } request;
 
 typedef struct {
     const sw_plan *plan;
     request *requests;
+    int64_t count;
     _Atomic int64_t failure;
 } reading;
+
+enum { WINDOW = 16 };
+
+/* Where the page cache lacks a window of requests, have the disk work on all of them at once. */
+static void announce(reading *reading, int64_t window) {
+#ifdef RWF_NOWAIT
+    request *first = reading->requests + sw_min(window * WINDOW, reading->count);
+    request *end = reading->requests + sw_min((window + 1) * WINDOW, reading->count);
+    if (end - first < 2 || atomic_exchange(&first->announced, true) || end[-1].fd < 0) return;
+    uint8_t byte;
+    ssize_t got = preadv2(end[-1].fd, &(struct iovec){&byte, 1}, 1, end[-1].span.start, RWF_NOWAIT);
+    if (got >= 0 || errno != EAGAIN) return;
+    for (request *next = first; next < end; next++) {
+        int64_t size = next->span.stop - next->span.start;
+        if (size) posix_fadvise(next->fd, next->span.start, size, POSIX_FADV_WILLNEED);
+    }
+#endif
+}
 
 /* Keep the chunk and its status together, whichever thread reports first. */
 enum { STATUS_RANGE = 4096 };
@@ -173,6 +197,8 @@ static int report(int result, int64_t failure, int64_t *failed) {
 
 static int serve_request(void *context, int64_t number) {
     reading *reading = context;
+    announce(reading, number / WINDOW);
+    announce(reading, number / WINDOW + 1);
     request request = reading->requests[number];
     const sw_chunk *chunks = reading->plan->chunks;
     int64_t size = request.span.stop - request.span.start, n = request.first;
@@ -199,9 +225,11 @@ int sw_read(const sw_plan *plan, int64_t first, int64_t last, sw_poll poll, int6
     for (int64_t n = first; n < last; n = reading.requests[count++].last) {
         request *request = &reading.requests[count];
         int64_t end = plan->chunks[n].memory ? n + 1 : sw_min(last, n + most);
-        request->first = n;
+        request->first = n, request->fd = plan->chunks[n].fd;
+        atomic_init(&request->announced, false);
         request->last = sw_next_request(plan, n, end, SW_FILE_GAP, SW_FILE_LIMIT, &request->span);
     }
+    reading.count = count;
     bool share = (last - first) * plan->codec->nbytes >= SHARED_WORK_BYTES;
     int result = sw_parallel(serve_request, &reading, count, share, poll);
     free(reading.requests);
