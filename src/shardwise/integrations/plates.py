@@ -91,6 +91,7 @@ class Plate:
         for level, (array, factors) in enumerate(zip(model.arrays, _factors(model), strict=True)):
             corners = np.rint(self._places * pitch / factors).astype(np.int64)
             room = np.ceil(np.round(pitch / factors, 6)).astype(np.int64)
+            room = np.maximum(room, array.shape[-2:])  # Stated scales are often rounded.
             leading = (
                 n if depth == full else math.ceil(depth / shrinkage(full, n))
                 for depth, full, n in zip(depths, base, array.shape, strict=False)

@@ -1,0 +1,146 @@
+"""Arrays from other libraries' arrays."""
+
+import dask
+import dask.array as da
+import h5py
+import netCDF4
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+from numpy.testing import assert_array_equal
+from support.arrays import assert_everyone_reads, counting, files_in, stored
+from support.processes import peak_memory
+
+import shardwise as sw
+from shardwise.engine import fill
+
+VALUES = counting((9, 11, 5), "u2")
+LAYOUT = {"chunks": (2, 3, 5), "shards": (4, 6, 5)}
+
+
+def in_hdf5(folder):
+    return h5py.File(folder / "in.h5", "w").create_dataset("x", data=VALUES.astype(">u2"))
+
+
+def in_memory_map(folder):
+    np.save(folder / "in.npy", VALUES)
+    return np.load(folder / "in.npy", mmap_mode="r")
+
+
+def in_netcdf(folder):
+    xr.DataArray(VALUES, name="x").to_netcdf(folder / "in.nc")
+    return xr.open_dataarray(folder / "in.nc")
+
+
+def by_name(folder):
+    np.save(folder / "in.npy", VALUES)
+    return da.from_delayed(dask.delayed(np.load)(str(folder / "in.npy")), VALUES.shape, "u2")
+
+
+def in_closure(folder):
+    source = stored(folder / "in.zarr", VALUES)
+    return da.zeros(VALUES.shape).map_blocks(lambda _: source[...], dtype="u2")
+
+
+SOURCES = {
+    "h5py": in_hdf5,
+    "memory map": in_memory_map,
+    "view of a memory map": lambda folder: np.asarray(in_memory_map(folder))[:],
+    "zarr": lambda folder: zarr.create_array(folder / "in.zarr", data=VALUES, chunks=(5, 5, 2)),
+    "xarray": in_netcdf,
+    "xarray over dask": lambda folder: in_netcdf(folder).chunk(4) + 0,
+    "dask over h5py": lambda folder: da.from_array(in_hdf5(folder), 4).T.T,
+    "dask over zarr": lambda folder: da.from_zarr(SOURCES["zarr"](folder)) + 0,
+    "dask over ours": lambda folder: sw.to_dask(stored(folder / "in.zarr", VALUES)).rechunk(3),
+    "dask over a file's name": by_name,
+    "dask over a closure": in_closure,
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_a_source_is_copied_and_never_overwritten(tmp_path, kind):
+    home, link, other = (tmp_path / name for name in ("home", "link", "other"))
+    sw.create_group(home)
+    link.symlink_to(home)
+    source = SOURCES[kind](home)
+    before = files_in(home)
+    for target in (home, link):
+        with pytest.raises(ValueError, match="source"):
+            stored(target, source, overwrite=True)
+    assert files_in(home) == before
+
+    stored(other, [1, 2])
+    stored(other, source, overwrite=True, **LAYOUT)
+    assert_everyone_reads(other, VALUES)
+
+
+def test_dask_computes_each_block_once(path):
+    computed = []
+
+    def note(block):
+        computed.append(block.size)
+        return block
+
+    stored(path, da.from_array(VALUES, (1, 11, 5)).map_blocks(note, meta=VALUES), **LAYOUT)
+    assert sum(computed) == VALUES.size
+
+
+def test_shards_too_large_to_rechunk_are_filled_in_parts(path, monkeypatch):
+    monkeypatch.setattr(fill, "_RECHUNK_BYTES", 1)
+    monkeypatch.setattr(fill, "_COPY_BYTES", 200)
+    stored(path, da.from_array(VALUES, 3), chunks=(2, 3, 5), shards=(10, 12, 5))
+    assert_everyone_reads(path, VALUES)
+
+
+@pytest.mark.parametrize("wrap", ["dataset", "dask.array.from_array(dataset, (4, 1024, 1024))"])
+def test_memory_does_not_follow_the_source(tmp_path, wrap):
+    code = f"""
+        import sys, dask.array, h5py, shardwise as sw
+        file = h5py.File(sys.argv[1] + "/in.h5", "w")
+        dataset = file.create_dataset("x", (1024, 1024, 1024), "u1", chunks=(4, 1024, 1024))
+        dask.config.set(num_workers=2)
+        sw.create_array(sys.argv[1] + "/out", data={wrap}, shards=(8, 1024, 1024), fsync=False)
+    """
+    assert peak_memory(code, tmp_path) < 600e6
+
+
+def test_a_copy_that_fails_cannot_be_opened(path):
+    source = da.ones(4, chunks=2).map_blocks(lambda block: block[7], meta=np.empty(0))
+    with pytest.raises(IndexError):
+        stored(path, source)
+    with pytest.raises(FileNotFoundError, match="unfinished"):
+        sw.open(path)
+    with pytest.raises(FileExistsError, match="unfinished"):
+        stored(path, [1])
+    assert stored(path, [1], overwrite=True)[0] == 1
+
+
+def test_a_closed_source_replaces_nothing(tmp_path, path):
+    source = in_hdf5(tmp_path)
+    source.file.close()
+    stored(path, VALUES)
+    with pytest.raises((RuntimeError, OSError, ValueError), match="identifier"):
+        stored(path, source, overwrite=True)
+    assert_everyone_reads(path, VALUES)
+
+
+def test_a_packed_netcdf_variable_keeps_its_fractions(tmp_path, path):
+    with netCDF4.Dataset(tmp_path / "in.nc", "w") as file:
+        file.createDimension("x", 3)
+        variable = file.createVariable("v", "i2", ("x",))
+        variable.scale_factor = 0.5
+        variable[:] = [0.5, 1, 2.5]
+        assert_array_equal(stored(path, variable, chunks=1, shards=1)[:], [0.5, 1, 2.5])
+
+
+def test_dimension_names_carry_over(tmp_path):
+    first = stored(tmp_path / "a", xr.DataArray(VALUES, dims=("z", "y", "x")))
+    second = stored(tmp_path / "b", zarr.open_array(tmp_path / "a"))
+    assert first.dimension_names == second.dimension_names == ("z", "y", "x")
+
+
+def test_an_unknown_shape_is_named(path):
+    lazy = da.arange(5)
+    with pytest.raises(sw.ShardwiseError, match="compute_chunk_sizes"):
+        stored(path, lazy[lazy > 2])

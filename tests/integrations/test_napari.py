@@ -1,0 +1,69 @@
+import shutil
+
+import numpy as np
+import pytest
+import zarr
+from numpy.testing import assert_array_equal
+
+from shardwise.integrations.napari_reader import get_reader
+
+components = pytest.importorskip("napari.components", reason="napari is not installed")
+
+
+@pytest.fixture
+def viewer(tmp_path, monkeypatch):
+    import npe2
+
+    monkeypatch.setenv("NAPARI_CONFIG", str(tmp_path / "settings.yaml"))
+    npe2.PluginManager.instance().discover()
+    return components.ViewerModel()
+
+
+@pytest.mark.parametrize("kind", ["image", "plate"])
+@pytest.mark.parametrize("place", ["folder", "url", "zip"])
+def test_channels_and_labels_line_up(request, viewer, path, kind, place):
+    values, cells = request.getfixturevalue(kind)
+    if place == "url":
+        path = request.getfixturevalue("http_server").url_of(path)
+    elif place == "zip":
+        path = shutil.make_archive(path, "zip", path)
+    first, second, labels = viewer.open(path, plugin="shardwise")
+    assert (first.name, first.contrast_limits, labels.name) == ("DAPI", [1, 90], "cells")
+    assert_array_equal(first.colormap.colors[-1], [0, 0, 1, 1])
+    assert (list(second.scale), list(labels.scale)) == ([1, 0.5, 0.5], [1, 1, 1])
+    assert_array_equal(np.asarray(second.data[0]), values[1])
+
+    viewer.dims.set_point(0, 2)
+    assert_array_equal(second._slice.image.raw, values[1, 2, ::2, ::2])
+    assert_array_equal(labels._slice.image.raw, cells[::2, ::2])
+    viewer.dims.ndisplay = 3
+    assert_array_equal(second._slice.image.raw, values[1, :, ::2, ::2])
+
+
+def test_labels_and_arrays_open_alone(viewer, image, path):
+    [labels] = viewer.open(path / "labels/cells", plugin="shardwise")
+    [plain] = viewer.open(path / "s1", plugin="shardwise")
+    assert (type(labels).__name__, plain.data.shape) == ("Labels", (2, 3, 4, 6))
+
+
+@pytest.mark.parametrize(
+    ("name", "labels", "count"),
+    [
+        ("6001240_labels_v0.5.zarr", "labels/0/0", 3),
+        ("tubhiswt4D_sub.zarr", "labels/embryo/0", 2),
+        ("plate_ones_mip.zarr", "B/03/0/labels/organoids/0", 3),
+    ],
+)
+def test_public_data(viewer, test_data, name, labels, count):
+    path = test_data / "data/microscopy" / name
+    layers = viewer.open(path, plugin="shardwise")
+    assert len(layers) == count
+    expected = zarr.open_array(path / labels, mode="r")[...]
+    assert_array_equal(np.asarray(layers[-1].data[0]).squeeze(), expected.squeeze())
+
+
+def test_other_files_are_left_to_other_readers(tmp_path):
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos/notes.txt").write_text("Not Zarr")
+    assert get_reader(str(tmp_path / "photos")) is None
+    assert get_reader(shutil.make_archive(tmp_path / "photos", "zip", tmp_path / "photos")) is None
