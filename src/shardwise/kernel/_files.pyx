@@ -1,0 +1,69 @@
+# cython: language_level=3, boundscheck=False, wraparound=False
+"""Read many small files in one call. Python would take and drop the GIL four times for each."""
+
+from libc.errno cimport EINTR, EIO, ENOENT, ENOTDIR, errno
+from libc.stdint cimport int64_t, uint8_t
+from libc.string cimport strlen
+from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_RDONLY, open as open_file
+from posix.stat cimport fstat, struct_stat
+from posix.unistd cimport close, pread
+
+import os
+
+import numpy as np
+
+cdef enum:
+    ABSENT = -1
+    NO_ROOM = -1
+
+
+def read_files(list paths, int64_t expected_bytes):
+    cdef bytes joined = os.fsencode("\0".join(paths))
+    cdef const char *path = joined
+    cdef int64_t n = 0, used = 0, count = len(paths)
+    cdef int status = 0
+    data, lengths = np.empty(expected_bytes + 1, np.uint8), np.empty(count, np.int64)
+    cdef uint8_t[::1] into = data
+    cdef int64_t[::1] sizes = lengths
+
+    while n < count:
+        with nogil:
+            while n < count:
+                status = read_file(path, &into[0] + used, into.shape[0] - used, &sizes[n])
+                if status:
+                    break
+                used += max(0, sizes[n])
+                path += strlen(path) + 1
+                n += 1
+        if status == NO_ROOM:
+            into = data = np.concatenate([data[:used], np.empty(used + sizes[n], np.uint8)])
+        elif status and status != EINTR:
+            raise OSError(status, os.strerror(status), paths[n])
+    return memoryview(data)[:used], lengths
+
+
+cdef int read_file(const char *path, uint8_t *into, int64_t room, int64_t *size) noexcept nogil:
+    """Returns 0, NO_ROOM or an errno."""
+    cdef int status, fd = open_file(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC)
+    if fd < 0:
+        size[0] = ABSENT
+        return 0 if errno == ENOENT or errno == ENOTDIR else errno
+    status = read_whole(fd, into, room, size)
+    close(fd)
+    return status
+
+
+cdef int read_whole(int fd, uint8_t *into, int64_t room, int64_t *size) noexcept nogil:
+    cdef struct_stat facts
+    cdef int64_t got, done = 0
+    if fstat(fd, &facts):
+        return errno
+    size[0] = facts.st_size
+    if size[0] > room:
+        return NO_ROOM
+    while done < size[0]:
+        got = pread(fd, into + done, size[0] - done, done)
+        if got <= 0:
+            return errno if got else EIO
+        done += got
+    return 0
