@@ -12,6 +12,7 @@ from shardwise.engine.stored import StoredArray
 from shardwise.errors import ArgumentError, ExistsError, MemberNotFoundError, ReadOnlyError
 from shardwise.format.consolidated import Catalog, below
 from shardwise.format.documents import METADATA_KEYS, Document, group_document, is_array
+from shardwise.format.html import group_html
 from shardwise.format.metadata import parse_array
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store, clean_path
@@ -34,6 +35,10 @@ class Group(Mapping[str, "Array | Group"]):
 
     def __repr__(self) -> str:
         return f"<shardwise.Group {str(self._store)!r}>"
+
+    def _repr_html_(self) -> str:
+        names = self if self._store.can_list or self._catalog else []
+        return group_html(str(self._store), names, self._attrs)
 
     @property
     def attrs(self) -> Attributes:

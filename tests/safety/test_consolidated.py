@@ -127,3 +127,16 @@ def test_no_name_in_it_leaves_the_group(path, name):
     (path / "zarr.json").write_text(json.dumps(document))
     with pytest.raises(sw.ShardwiseError, match="not a path inside the group"):
         list(sw.open(path))
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_it_lists_a_group_on_a_web_server(path, http_server, zarr_format):
+    root = sw.open(http_server.url_of(consolidated(path, zarr_format)))
+    assert list(root["g"]) == ["b", "h"]
+
+
+def test_it_is_renewed_in_a_bucket(s3):
+    sw.create_group(s3.url, storage_options=s3.options).create_array("my data/a", data=VALUES)
+    zarr.consolidate_metadata(store := zarr.storage.ObjectStore(s3.obstore()))
+    sw.open(f"{s3.url}/my data/a", "r+", storage_options=s3.options).append(VALUES)
+    assert zarr.open_group(store, use_consolidated=True)["my data/a"].shape == (8, 6)

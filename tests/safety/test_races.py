@@ -14,7 +14,7 @@ import shardwise as sw
 from shardwise.group import store_of
 
 pytestmark = [FORKING, pytest.mark.filterwarnings("ignore:.*TileWriter")]
-BZ2 = {"name": "numcodecs.bz2", "configuration": {}}
+BZ2 = {"name": "numcodecs.bz2", "configuration": {"level": 1}}
 in_both_ways = pytest.mark.parametrize("race", [race_in_threads, race_in_processes])
 
 

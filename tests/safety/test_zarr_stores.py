@@ -122,3 +122,11 @@ def test_file_urls(tmp_path):
 def test_what_names_no_place(location):
     with pytest.raises(ValueError, match="URL"):
         sw.create_group(location)
+
+
+def test_a_store_that_is_a_bucket_gets_conditional_writes(s3):
+    theirs = zarr.create_array(storage.ObjectStore(s3.obstore()), name="a", data=VALUES, **LAYOUT)
+    ours = sw.open(theirs, "r+")
+    assert str(store_of(ours)) == f"{s3.url}/a"
+    ours[3] = -1
+    assert_array_equal(theirs[2:4], [VALUES[2], [-1] * 12])

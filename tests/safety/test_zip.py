@@ -166,3 +166,16 @@ def test_no_name_leaves_the_archive(tmp_path, files):
     )
     keys = {entry.key for entry in store_of(sw.open(archive)).entries()}
     assert keys == {*files, "up", "etc/x", "B/y"}
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_an_archive_in_a_bucket_or_on_a_web_server(tmp_path, files, s3, http_server, method):
+    archive = zipped(tmp_path / "plate.ozx", files, "plate.zarr/{}".format, method)
+    s3.obstore().put("plate.ozx", archive)
+    assert_holds_the_plate(f"{s3.url}/plate.ozx", storage_options=s3.options)
+    assert_holds_the_plate(http_server.url_of(archive))
+
+    array = sw.open(f"{s3.url}/plate.ozx/µ", storage_options=s3.options)
+    s3.obstore().put("plate.ozx", zipped(archive, {"padding": b"x"} | files))
+    with pytest.raises(OSError, match="changed since it was opened"):
+        array[...]

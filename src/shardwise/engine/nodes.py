@@ -56,13 +56,29 @@ def read_document(store: Store, key: str) -> tuple[Document, Version] | None:
 
 def find_node(store: Store) -> Document | None:
     """The document of the array or group at the top of a store. Zarr v3 comes before v2."""
-    if found := read_document(store, V3_KEY):
-        return checked_node(found[0], 3, store)
-    if found := read_document(store, V2_ARRAY_KEY) or read_document(store, V2_GROUP_KEY):
-        attributes = read_document(store, V2_ATTRIBUTES_KEY)
-        return checked_node(
-            found[0] | {"attributes": attributes[0] if attributes else {}}, 2, store
-        )
+    try:
+        found = read_document(store, V3_KEY)
+    except StoreError as error:
+        # A bucket that may not be listed answers 403 for a key that it lacks.
+        if error.errno == errno.EACCES and (document := _find_v2(store, error)):
+            return document
+        raise
+    return checked_node(found[0], 3, store) if found else _find_v2(store)
+
+
+def _find_v2(store: Store, refusal: StoreError | None = None) -> Document | None:
+    def look(key: str) -> Document | None:
+        try:
+            found = read_document(store, key)
+        except StoreError as error:
+            if not refusal or error.errno != refusal.errno:
+                raise
+            return None
+        return found[0] if found else None
+
+    for key in (V2_ARRAY_KEY, V2_GROUP_KEY):
+        if (document := look(key)) is not None:
+            return checked_node(document | {"attributes": look(V2_ATTRIBUTES_KEY) or {}}, 2, store)
     return None
 
 

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from shardwise.errors import ArgumentError, ReadOnlyError
 from shardwise.stores.base import Access, Store
 from shardwise.stores.local import LocalStore
+from shardwise.stores.remote import open_remote
 
 StorageOptions = Mapping[str, Any] | None
 
@@ -58,9 +59,7 @@ def _is_zip(file: Path) -> bool:
 
 
 def _open_url(url: str, access: Access, storage_options: StorageOptions) -> Store:
-    from shardwise.stores.remote import open_remote
-
-    store: Store = open_remote(url, access, storage_options)
+    store = open_remote(url, access, storage_options)
     place, inside = store, ""
     # Asking the server about every name on the way would cost each open a request.
     while (parent := place.parent()) is not None:

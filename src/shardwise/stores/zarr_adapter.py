@@ -50,7 +50,7 @@ class ZarrAdapter(Store):
 
     def __init__(self, store: Any, path: str, access: Access) -> None:
         self._store, self._path, self.access = store, clean_path(path), access
-        self._inner = store
+        self._inner, self.can_list = store, store.supports_listing
         while isinstance(self._inner, WrapperStore):
             self._inner = self._inner._store
         backend = self._inner.store if isinstance(self._inner, ObjectStore) else self._inner

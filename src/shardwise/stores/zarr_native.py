@@ -44,8 +44,10 @@ def _obstore_place(store: Any) -> Place | None:
     kind = type(store).__name__
     if kind == "LocalStore":
         return Place(os.path.abspath(store.prefix or "/"))
-    settings = ("client_options", "retry_config", "credential_provider")
-    options = {name: value for name in settings if (value := getattr(store, name, None))}
+    options = {**(getattr(store, "client_options", None) or {})}
+    options |= getattr(store, "retry_config", None) or {}
+    if provider := getattr(store, "credential_provider", None):
+        options["credential_provider"] = provider
     if kind == "HTTPStore":
         return Place(store.url, options)
     scheme = {"S3Store": "s3", "GCSStore": "gs", "AzureStore": "az"}.get(kind)

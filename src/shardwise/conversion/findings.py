@@ -1,0 +1,68 @@
+"""What `verify` reports."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from natsort import natsorted
+
+from shardwise.format.geometry import Shape
+
+
+class Finding(NamedTuple):
+    path: str  # Of a file or a node, below what was verified.
+    reason: str
+    chunk: Shape | None = None  # Its coordinates in the array's grid of chunks.
+
+    def __str__(self) -> str:
+        chunk = "" if self.chunk is None else f", chunk {self.chunk}"
+        return f"{self.path or '.'}{chunk}: {self.reason}"
+
+
+@dataclass
+class Report:
+    """True if nothing is damaged or different. Leftover temporary files are neither."""
+
+    damaged: list[Finding] = field(default_factory=list)
+    different: list[Finding] = field(default_factory=list)
+    leftovers: list[str] = field(default_factory=list)
+    arrays: int = 0
+    shards: int = 0
+    chunks: int = 0
+    compared: int = 0  # Arrays whose values were compared with a source.
+    unprotected: int = 0  # Arrays whose chunks have no checksum that we know of.
+
+    @property
+    def ok(self) -> bool:
+        return not (self.damaged or self.different)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        lines = [
+            *(f"Damaged: {finding}" for finding in self.damaged),
+            *(f"Different: {finding}" for finding in self.different),
+            *(f"Leftover temporary file: {path}" for path in self.leftovers),
+            f"Checked {_count(self.chunks, 'chunk')} in {_count(self.shards, 'file')} "
+            f"of {_count(self.arrays, 'array')}.",
+        ]
+        if self.compared:
+            lines.append(f"Compared {_count(self.compared, 'array')} with the source.")
+        elif self.unprotected:
+            lines.append(
+                f"{_count(self.unprotected, 'array')} without checksums: "
+                "a changed value may show only against the source."
+            )
+        problems = len(self.damaged) + len(self.different)
+        return "\n".join(
+            [*lines, f"Found {_count(problems, 'problem') if problems else 'no damage'}."]
+        )
+
+    def sort(self) -> None:
+        """Threads find things in any order."""
+        self.damaged = natsorted(self.damaged, lambda found: (found.path, found.chunk or ()))
+        self.leftovers = natsorted(self.leftovers)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

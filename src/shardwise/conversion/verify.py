@@ -1,0 +1,162 @@
+"""Check that stored data is whole, and that it equals its source."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from shardwise.array import Array
+from shardwise.conversion.damage import find_damage
+from shardwise.conversion.dataset import Cells, Dataset
+from shardwise.conversion.differences import compare_arrays, same_bytes
+from shardwise.conversion.findings import Finding, Report
+from shardwise.conversion.sources import open_dataset
+from shardwise.engine.nodes import (
+    JOURNAL_KEY,
+    find_node,
+    member_names,
+    read_catalog,
+    read_node,
+)
+from shardwise.engine.stored import StoredArray
+from shardwise.errors import MetadataError
+from shardwise.format.documents import Document, is_array, to_json
+from shardwise.format.metadata import parse_array
+from shardwise.format.ome import read_image
+from shardwise.group import Group, store_of
+from shardwise.stores import StorageOptions, open_store
+from shardwise.stores.base import Access, Store
+from shardwise.stores.strays import is_temporary
+
+
+def verify(source: Any, *, against: Any = None, storage_options: StorageOptions = None) -> Report:
+    """Decode every index and chunk of an array or a hierarchy. Damage is reported, not raised.
+
+    `against` is anything that `convert` takes: each of its arrays must be here, with equal values.
+    """
+    is_open = isinstance(source, Array | Group)
+    store = store_of(source) if is_open else open_store(source, Access(), storage_options)
+    report = Report()
+    tree = _Tree(store, report)
+    original = None if against is None else open_dataset(against)
+    damaged = find_damage(tree.arrays, report)
+    if original:
+        _compare(tree, original, damaged, report)
+    report.sort()
+    return report
+
+
+class _Tree:
+    """The nodes below a store, as their own documents describe them."""
+
+    def __init__(self, root: Store, report: Report) -> None:
+        self.root, self._report = root, report
+        self.documents: dict[str, Document] = {}
+        self.arrays: dict[str, StoredArray] = {}
+        self._unusable: set[str] = set()
+        if root.can_list:
+            self._walk("", root, frozenset())
+        else:
+            known = open_dataset(root)
+            for path in sorted({*known.groups, *known.arrays}):
+                self._add(path, root.child(path))
+        if "" not in self.documents.keys() | self._unusable:
+            read_node(root)
+        for path in self.documents.keys() - self.arrays.keys() - self._unusable:
+            report.damaged += self._stale_entries(path)
+
+    def _walk(self, path: str, store: Store, above: frozenset[str]) -> None:
+        if str(store) in above or not (self._add(path, store) or path):
+            return
+        if store.stat(JOURNAL_KEY):
+            self._report.damaged.append(Finding(path, "a job here has not finished"))
+        elif (
+            path not in self.documents.keys() and path not in self._unusable and _has_chunks(store)
+        ):
+            self._report.damaged.append(Finding(path, "it holds chunks but no metadata"))
+        if path not in self.documents or is_array(self.documents[path]):
+            return
+        leftovers = filter(is_temporary, store.names())
+        self._report.leftovers += (_joined(path, name) for name in leftovers)
+        for name in member_names(store):
+            if not store.stat(name):
+                self._walk(_joined(path, name), store.child(name), above | {str(store)})
+
+    def _add(self, path: str, store: Store) -> bool:
+        try:
+            if (document := find_node(store)) is None:
+                return False
+            self.documents[path] = document
+            if is_array(document):
+                stored = StoredArray(store, parse_array(document, str(store)))
+                stored.coder()
+                self.arrays[path] = stored
+        except MetadataError as error:
+            self._unusable.add(path)
+            self._report.damaged.append(Finding(path, str(error).rstrip(".")))
+        return True
+
+    def _stale_entries(self, group: str) -> Iterator[Finding]:
+        """Readers trust consolidated metadata, so where it is wrong they misread whole data."""
+        try:
+            catalog = read_catalog(self.root.child(group), self.documents[group])
+        except MetadataError as error:
+            yield Finding(group, str(error).rstrip("."))
+            return
+        if catalog is None:
+            return
+        prefix, zarr_format = _joined(group, ""), self.documents[group]["zarr_format"]
+        actual = {
+            path.removeprefix(prefix): document
+            for path, document in self.documents.items()
+            if path.startswith(prefix) and path != group and document["zarr_format"] == zarr_format
+        }
+        for name in actual.keys() | catalog.keys():
+            if prefix + name not in self._unusable and _gist(actual.get(name)) != _gist(
+                catalog.get(name)
+            ):
+                yield Finding(group, f"its consolidated metadata is out of date for {name!r}")
+
+
+def _gist(document: Document | None) -> object:
+    """What a document says, however it is spelled: zarr-python fills in defaults as it copies."""
+    if document is None:
+        return None
+    attributes = to_json(document.get("attributes") or {})
+    try:
+        array = parse_array(document, "")
+    except MetadataError:
+        return attributes
+    return attributes, array.geometry, array.dtype, str(array.fill), array.pipeline, array.index
+
+
+def _has_chunks(folder: Store) -> bool:
+    return "c" in folder.names() and any(map(str.isdecimal, folder.child("c").names()))
+
+
+def _compare(tree: _Tree, original: Dataset, damaged: set[str], report: Report) -> None:
+    pairs: dict[str, tuple[Array, Cells]] = {}
+    for name, node in sorted(original.arrays.items()):
+        path = _counterpart(tree, original, name)
+        if path not in tree.arrays:
+            report.different.append(Finding(path, "the source has this array, but it is missing"))
+        elif path in damaged:
+            report.different.append(Finding(path, "it is damaged, so it was not compared"))
+        else:
+            pairs[path] = (Array(tree.arrays[path]), node.cells)
+    report.different += compare_arrays(pairs)
+    report.compared = len(pairs)
+    for path, (store, key) in sorted(original.files.items()):
+        if not same_bytes(tree.root, path, store, key):
+            report.different.append(Finding(path, "this file is missing or not the source's"))
+
+
+def _counterpart(tree: _Tree, original: Dataset, name: str) -> str:
+    """A lone array may have become an image's first level, or that level may stand alone."""
+    if len(original.arrays) == 1 and "" in tree.arrays:
+        return ""
+    attributes = tree.documents.get(name, {}).get("attributes") or {}
+    image = None if name in tree.arrays else read_image(attributes, str(tree.root))
+    return _joined(name, image.levels[0].path) if image else name
+
+
+def _joined(path: str, name: str) -> str:
+    return f"{path}/{name}" if path else name
