@@ -85,6 +85,12 @@ def test_lost_metadata_and_unfinished_jobs(plate):
     assert (outcome.code, "no Zarr array or group" in outcome.err) == (1, True)
 
 
+def test_arrays_below_a_folder_without_metadata_are_checked(plate):
+    (plate / "B/zarr.json").unlink()
+    flip_chunk(plate / "B/0/c/0/0", 0)
+    assert places(sw.verify(plate).damaged) == [("B/0/c/0/0", (0, 0))]
+
+
 @pytest.mark.parametrize("zarr_format", [2, 3])
 def test_stale_consolidated_metadata(path, zarr_format):
     group = zarr.create_group(path, zarr_format=zarr_format)
@@ -104,6 +110,7 @@ def test_an_unsharded_array_of_another_tool(path, zarr_format):
     assert places(sw.verify(path).damaged) == [(key, (2, 1))]
 
 
+@pytest.mark.filterwarnings("ignore:.*cannot be listed")
 def test_archives_buckets_and_web_servers(plate, http_server, s3):
     zarr.consolidate_metadata(plate)
     flip_chunk(plate / "B/0/c/0/0", 1)

@@ -42,7 +42,7 @@ def same_bytes(one: Store, key: str, other: Store, other_key: str) -> bool:
         ours, theirs = (
             s.read(k, at, at + _PIECE_BYTES) for s, k in [(one, key), (other, other_key)]
         )
-        if not (ours and theirs) or (ours.size, bytes(ours.data)) != (theirs.size, theirs.data):
+        if not (ours and theirs) or ours.size != theirs.size or ours.data != theirs.data:
             return False
         at, size = at + _PIECE_BYTES, ours.size
     return True
@@ -67,7 +67,7 @@ def _difference(ours: Array, source: Cells) -> str | None:
             at = unravel(int(unequal.argmax()), unequal.shape)
             cell = tuple(part.start + n for part, n in zip(box, at, strict=True))
             with counting:
-                count += np.count_nonzero(unequal)
+                count += int(np.count_nonzero(unequal))
                 if first is None or cell < first[0]:
                     first = (cell, str(found[at]), str(expected[at]))
 

@@ -64,15 +64,21 @@ class _Tree:
             report.damaged += self._stale_entries(path)
 
     def _walk(self, path: str, store: Store, above: frozenset[str]) -> None:
-        if str(store) in above or not (self._add(path, store) or path):
+        """Folders without metadata are entered too, since arrays in them can be opened."""
+        if str(store) in above:  # A link leads back up.
             return
-        if store.stat(JOURNAL_KEY):
+        is_node = self._add(path, store)
+        if not (is_node or path):
+            return
+        if is_unfinished := store.stat(JOURNAL_KEY):
             self._report.damaged.append(Finding(path, "a job here has not finished"))
-        elif (
-            path not in self.documents.keys() and path not in self._unusable and _has_chunks(store)
-        ):
+        if is_node:
+            if path not in self.documents or is_array(self.documents[path]):
+                return
+        elif is_unfinished:
+            return
+        elif _has_chunks(store):
             self._report.damaged.append(Finding(path, "it holds chunks but no metadata"))
-        if path not in self.documents or is_array(self.documents[path]):
             return
         leftovers = filter(is_temporary, store.names())
         self._report.leftovers += (_joined(path, name) for name in leftovers)
@@ -104,11 +110,12 @@ class _Tree:
         if catalog is None:
             return
         prefix, zarr_format = _joined(group, ""), self.documents[group]["zarr_format"]
-        actual = {
-            path.removeprefix(prefix): document
-            for path, document in self.documents.items()
-            if path.startswith(prefix) and path != group and document["zarr_format"] == zarr_format
-        }
+        actual: dict[str, Document] = {}
+        for path, document in self.documents.items():  # Parents come first.
+            parent = (name := path.removeprefix(prefix)).rpartition("/")[0]
+            is_member = path.startswith(prefix) and name and (not parent or parent in actual)
+            if is_member and document["zarr_format"] == zarr_format:
+                actual[name] = document
         for name in actual.keys() | catalog.keys():
             if prefix + name not in self._unusable and _gist(actual.get(name)) != _gist(
                 catalog.get(name)

@@ -151,7 +151,7 @@ class Archive:
                 self.compressed.add(key)
 
     def _local_stamp(self) -> tuple[int, int] | None:
-        status = self.file and os.fstat(self.file.fd)
+        status = os.fstat(self.file.fd) if self.file else None
         return status and (status.st_size, status.st_mtime_ns)
 
     @contextmanager

@@ -4,6 +4,7 @@ import errno
 import os
 import sys
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 _PIECE_BYTES = 8 << 20
@@ -65,6 +66,13 @@ class FileRange(NamedTuple):
 
 def part_length(part: bytes | memoryview | FileRange) -> int:
     return part.length if isinstance(part, FileRange) else len(part)
+
+
+def reserve(fd: int, part: bytes | memoryview | FileRange) -> None:
+    """Allocating a large part's blocks at once is quicker than page by page as it is written."""
+    if sys.platform == "linux" and not isinstance(part, FileRange) and len(part) >= 1 << 20:
+        with suppress(OSError):  # The write reports whatever matters.
+            os.posix_fallocate(fd, os.lseek(fd, 0, os.SEEK_CUR), len(part))
 
 
 def write_part(fd: int, part: bytes | memoryview | FileRange) -> None:

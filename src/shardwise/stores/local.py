@@ -21,7 +21,7 @@ from shardwise.stores.base import (
     Version,
     clean_path,
 )
-from shardwise.stores.files import File, file_version, write_part
+from shardwise.stores.files import File, file_version, reserve, write_part
 from shardwise.stores.locks import locked
 from shardwise.stores.mounts import mount_of
 from shardwise.stores.strays import LOCK_SUFFIX, TEMPORARY_SUFFIX
@@ -87,7 +87,7 @@ class LocalStore(Store):
         return None
 
     def entries(self) -> Iterator[Entry]:
-        folders = [("", (self.root,))]
+        folders: list[tuple[str, tuple[str, ...]]] = [("", (self.root,))]
         while folders:
             prefix, trail = folders.pop()
             with (
@@ -140,6 +140,8 @@ class LocalStore(Store):
         path = f"{self.root}/{key}"
         for part in parts or ():
             try:
+                if self._mount.gains_by_reserving:
+                    reserve(fd, part)
                 write_part(fd, part)
             except OSError as error:
                 raise self._failure("write", key, error) from error

@@ -28,6 +28,8 @@ class Mount:
     point: str
     is_network: bool
     local_locks: set[str]  # The mount options that keep locks on this host.
+    # Elsewhere the C library emulates `posix_fallocate` slowly, or it turns off compression.
+    gains_by_reserving: bool = False
 
     def warn_if_locks_are_local(self) -> None:
         options, self.local_locks = self.local_locks, set()
@@ -52,5 +54,6 @@ def _mounts() -> list[Mount]:
             _, escaped, kind, options, *_ = line.split()
             point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped)
             is_network = kind.startswith(_NETWORK) or kind == "autofs"
-            mounts[point] = Mount(point, is_network, _LOCAL_LOCKS & set(options.split(",")))
+            local_locks = _LOCAL_LOCKS & set(options.split(","))
+            mounts[point] = Mount(point, is_network, local_locks, kind in ("ext4", "xfs"))
     return sorted(mounts.values(), key=lambda mount: -len(mount.point))

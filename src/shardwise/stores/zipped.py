@@ -81,7 +81,7 @@ class ZipStore(Store):
 
     def stat(self, key: str) -> Entry | None:
         entry = self._archive.entries.get(self._inside(key))
-        return entry and Entry(key, entry.file_size, f"{entry.CRC:08x}")
+        return Entry(key, entry.file_size, f"{entry.CRC:08x}") if entry else None
 
     def entries(self) -> Iterator[Entry]:
         waiting = self.names()
