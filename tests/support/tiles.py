@@ -63,10 +63,8 @@ def blended(shape, overlap, blend, results):
 
 def _window(blend, size, overlap):
     cells = np.arange(size)
-    if blend == "linear" and overlap:
-        return np.clip((np.minimum(cells, size - 1 - cells) + 0.5) / overlap, 0, 1)
     if blend == "linear":
-        return np.clip(np.minimum(cells, size - 1 - cells) + 0.5, 0, 1)
+        return np.clip((np.minimum(cells, size - 1 - cells) + 0.5) / max(1, overlap), 0, 1)
     if blend == "gaussian":
         return np.exp(-((cells - (size - 1) / 2) ** 2) / (2 * (size / 8) ** 2))
     return np.ones(size)

@@ -191,9 +191,8 @@ def client():
     import distributed
 
     settings = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
-    with distributed.LocalCluster(host="127.0.0.1", **settings) as cluster:
-        with distributed.Client(cluster, set_as_default=False) as client:
-            yield client
+    with distributed.Client(host="127.0.0.1", set_as_default=False, **settings) as client:
+        yield client
 
 
 @pytest.mark.parametrize("blend", BLENDS)
@@ -209,10 +208,11 @@ def test_a_job_moves_between_one_machine_and_a_cluster(source, target, client):
     def fails_late(batch):
         return batch + 1 // int(batch.max() < 600)
 
-    for scheduler in (None, client):
-        with pytest.raises(ZeroDivisionError):
-            sw.map_tiles(fails_late, source, target, tile=2, scheduler=scheduler, resume=True)
-        first = (target / "c/0/0").stat() if scheduler is None else first  # noqa: F821
+    with pytest.raises(ZeroDivisionError):
+        sw.map_tiles(Counted(20), source, target, tile=2)
+    first = (target / "c/0/0").stat()
+    with pytest.raises(ZeroDivisionError):
+        sw.map_tiles(fails_late, source, target, tile=2, scheduler=client, resume=True)
     assert json.loads((target / ".shardwise-job.json").read_text())["done"]["regions"]
     sw.map_tiles(Counted(), source, target, tile=2, resume=True)
     assert (target / "c/0/0").stat().st_mtime_ns == first.st_mtime_ns

@@ -50,9 +50,12 @@ def test_each_shard_is_committed_once_from_any_thread_in_any_order(path, memory)
     array = stored(path, np.zeros_like(image), **LAYOUT)
     tiles = list(sw.Tiling(image.shape, (3, 5)))
     np.random.default_rng(0).shuffle(tiles)
-    with counted_commits() as commits, sw.TileWriter(array, memory=memory) as writer:
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(lambda t: writer.__setitem__(t.target, image[t.target]), tiles))
+    with (
+        counted_commits() as commits,
+        sw.TileWriter(array, memory=memory) as writer,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        list(pool.map(lambda t: writer.__setitem__(t.target, image[t.target]), tiles))
     assert list(commits.values()) == [1] * 12
     assert_everyone_reads(path, image)
 
@@ -83,10 +86,12 @@ def test_blends_match_numpy_in_any_order(case, blend, memory, random):
         tiling = sw.Tiling(array, case.tile, case.overlap)
         results, outcomes = noise(tiling), []
         for tiles in (tiling, random.sample(tiling, len(tiling))):
-            with counted_commits() as commits:
-                with sw.TileWriter(array, tiling=tiling, blend=blend, memory=memory) as writer:
-                    for tile in tiles:
-                        writer.add(tile, results[tile])
+            with (
+                counted_commits() as commits,
+                sw.TileWriter(array, tiling=tiling, blend=blend, memory=memory) as writer,
+            ):
+                for tile in tiles:
+                    writer.add(tile, results[tile])
             assert set(commits.values()) == {1}
             outcomes.append(array[...])
     assert_allclose(outcomes[0], blended(case.shape, case.overlap, blend, results), rtol=1e-12)
@@ -150,10 +155,12 @@ def write_boxes(path, rank):
 def write_partition(path, rank):
     tiling = sw.Tiling(path, (7, 6), 3)
     results, mine = noise(tiling), tiling.partition(rank, 3)
-    with counted_commits() as commits:
-        with sw.TileWriter(path, tiling=mine, blend="gaussian", fsync=False) as writer:
-            for tile in mine:
-                writer.add(tile, results[tile])
+    with (
+        counted_commits() as commits,
+        sw.TileWriter(path, tiling=mine, blend="gaussian", fsync=False) as writer,
+    ):
+        for tile in mine:
+            writer.add(tile, results[tile])
     assert list(commits.values()) == [1] * 4
 
 
@@ -245,9 +252,11 @@ def test_bad_tiles_are_named_and_change_nothing(path):
 
 @pytest.mark.parametrize("box", [np.s_[::2], np.s_[[1, 2]], 8, np.s_[0, 0, 0], None, True])
 def test_bad_boxes(path, box):
-    with sw.TileWriter(stored(path, counting((8, 8)))) as writer:
-        with pytest.raises(IndexError, match="box"):
-            writer[box] = 0
+    with (
+        sw.TileWriter(stored(path, counting((8, 8)))) as writer,
+        pytest.raises(IndexError, match="box"),
+    ):
+        writer[box] = 0
 
 
 def test_bad_settings(path, tmp_path):

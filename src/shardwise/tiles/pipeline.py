@@ -55,10 +55,8 @@ class Model:
         with closing(prefetched(self._read, groups, _READS_AHEAD)) as reads:
             for group, stack in reads:
                 for at in range(0, len(group), self.batch_size):
-                    batch = slice(at, at + self.batch_size)
-                    yield from zip(
-                        group[batch], self._call(group[batch], stack[batch]), strict=True
-                    )
+                    batch = group[at : at + self.batch_size]
+                    yield from zip(batch, self._call(batch, stack[at:][: len(batch)]), strict=True)
 
     @property
     def _batch_nbytes(self) -> int:

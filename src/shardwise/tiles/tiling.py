@@ -24,9 +24,10 @@ class Tiling(Sequence[Tile]):
 
     def __init__(self, array_or_shape: Any, tile: PerAxis, overlap: PerAxis = 0) -> None:
         self._geometry: Geometry | None = None
-        if isinstance(array_or_shape, np.ndarray | tuple | list | int):
-            shape = as_shape(getattr(array_or_shape, "shape", array_or_shape))
-            self._grid = TileGrid(shape, tile, overlap, None, None)
+        if isinstance(array_or_shape, np.ndarray):
+            array_or_shape = array_or_shape.shape
+        if isinstance(array_or_shape, tuple | list | int):
+            self._grid = TileGrid(as_shape(array_or_shape), tile, overlap, None, None)
         else:
             array = open_array(array_or_shape)
             self._geometry = geometry = stored_of(array).geometry

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Self, SupportsIndex
+from typing import Any, Self
 
 import numpy as np
 
@@ -148,7 +148,7 @@ def _parse_box(key: Any, shape: Shape) -> tuple[Box, Shape]:
             start, stop, _ = part.indices(length)
             box.append(slice(start, max(start, stop)))
             kept.append(max(0, stop - start))
-        elif not isinstance(part, SupportsIndex) or isinstance(part, bool) or np.ndim(part):
+        elif not isinstance(part, int | np.integer) or isinstance(part, bool):
             raise SelectionError(f"A box is made of integers and step-1 slices, unlike {key}.")
         elif -length <= (cell := operator.index(part)) < length:
             box.append(slice(cell % length, cell % length + 1))
