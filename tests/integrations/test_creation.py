@@ -38,6 +38,11 @@ def by_name(folder):
     return da.from_delayed(dask.delayed(np.load)(str(folder / "in.npy")), VALUES.shape, "u2")
 
 
+def in_wrapped_store(folder):
+    stored(folder / "in.zarr", VALUES)
+    return zarr.open_array(zarr.storage.WrapperStore(zarr.storage.LocalStore(folder / "in.zarr")))
+
+
 def in_closure(folder):
     source = stored(folder / "in.zarr", VALUES)
     return da.zeros(VALUES.shape).map_blocks(lambda _: source[...], dtype="u2")
@@ -48,6 +53,7 @@ SOURCES = {
     "memory map": in_memory_map,
     "view of a memory map": lambda folder: np.asarray(in_memory_map(folder))[:],
     "zarr": lambda folder: zarr.create_array(folder / "in.zarr", data=VALUES, chunks=(5, 5, 2)),
+    "wrapped zarr": in_wrapped_store,
     "xarray": in_netcdf,
     "xarray over dask": lambda folder: in_netcdf(folder).chunk(4) + 0,
     "dask over h5py": lambda folder: da.from_array(in_hdf5(folder), 4).T.T,
@@ -73,6 +79,21 @@ def test_a_source_is_copied_and_never_overwritten(tmp_path, kind):
     stored(other, [1, 2])
     stored(other, source, overwrite=True, **LAYOUT)
     assert_everyone_reads(other, VALUES)
+
+
+def test_a_remote_source_is_never_overwritten(s3_env):
+    source = stored(s3_env.url, VALUES)
+    theirs = zarr.open_array(zarr.storage.ObjectStore(s3_env.obstore()), mode="r")
+    for data in (sw.to_dask(source) + 1, da.from_zarr(theirs) + 1):
+        with pytest.raises(ValueError, match="source"):
+            stored(s3_env.url, data, overwrite=True)
+    assert_array_equal(sw.open(s3_env.url)[...], VALUES)
+
+
+def test_dask_fills_a_store_in_memory():
+    store = zarr.storage.MemoryStore()
+    stored(store, da.from_array(VALUES, 3), **LAYOUT)
+    assert_array_equal(zarr.open_array(store)[...], VALUES)
 
 
 def test_dask_computes_each_block_once(path):

@@ -33,6 +33,13 @@ def test_blocks_follow_the_layout(layout, nbytes):
         assert whole_shards or borders >= set(range(shard, sum(lengths), shard))
 
 
+def test_a_slice_reads_only_its_own_cells(path):
+    lazy = sw.to_dask(stored(path, counting((8, 8)), chunks=2, shards=4))
+    (path / "c/1/1").write_bytes(b"damaged")
+    assert lazy.npartitions == 1
+    assert_array_equal(lazy[1, :3].compute(), counting((8, 8))[1, :3])
+
+
 @pytest.mark.filterwarnings("ignore:.*TileWriter")
 def test_store_needs_no_lock_on_a_cluster(client, path):
     values = counting((60, 60))

@@ -1,4 +1,5 @@
 import pickle
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -84,6 +85,17 @@ def test_only_what_is_asked_for_is_read(ds, path):
     assert_identical(heat[:4], ds.heat[:4])
     with pytest.raises(sw.CorruptDataError):
         heat.load()
+
+
+def test_an_object_store(ds, s3):
+    sw.write_dataset(ds[["heat"]].chunk(time=3), s3.url, storage_options=s3.options)
+    assert_identical(opened(s3.url, storage_options=s3.options), ds[["heat"]])
+
+
+def test_a_web_server_and_a_zip(ds, path, http_server):
+    sw.write_dataset(ds, path, fsync=False)
+    for place in (http_server.url_of(path), shutil.make_archive(path, "zip", path)):
+        assert_identical(opened(place), xr.open_zarr(path))
 
 
 def test_trees(ds, path):

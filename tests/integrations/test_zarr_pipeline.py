@@ -93,6 +93,14 @@ def test_it_follows_a_resize_and_a_nested_path(engine_only, path):
     assert_array_equal(sw.open(path / "c/0")[:], expected)
 
 
+def test_cells_beyond_the_shape_that_it_knows_survive(engine_only, path):
+    array = zarr.create_array(path, **GRID)
+    array.resize((12, 12))
+    sw.open(path, "r+")[...] = expected = counting((12, 12))
+    array[:9, :10] = expected[:9, :10] = 0
+    assert_array_equal(array[:], expected)
+
+
 def test_it_reads_v2_in_fortran_order(path, request):
     zarr.create_array(path, data=counting((5, 7)), chunks=(2, 3), zarr_format=2, order="F")
     request.getfixturevalue("engine_only")

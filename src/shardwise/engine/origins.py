@@ -67,9 +67,19 @@ def _places(root: Any) -> Iterator[Store | str]:
             if len(value) < _MAX_PATH_LENGTH and ("/" in value or "." in value):
                 yield value
         elif library_of(value) == "zarr" and hasattr(value, "store_path"):
-            yield open_store(value, Access())
+            yield from _zarr_places(value.store_path)
         else:
             waiting.extend(_referents(value))
+
+
+def _zarr_places(place: Any) -> Iterator[Store | str]:
+    from zarr.storage import FsspecStore, StorePath, WrapperStore
+
+    yield open_store(place, Access())
+    if isinstance(place.store, WrapperStore):
+        yield from _zarr_places(StorePath(place.store._store, place.path))
+    elif isinstance(place.store, FsspecStore):
+        yield place.store.fs.unstrip_protocol(f"{place.store.path}/{place.path}")
 
 
 def _referents(value: Any) -> Iterable[Any]:

@@ -91,7 +91,7 @@ class _Variables(AbstractDataStore):
     def get_attrs(self) -> Any:
         return self._described.get_attrs()
 
-    def get_variables(self) -> dict[str, xr.Variable]:
+    def get_variables(self) -> dict[str, Any]:
         from shardwise.group import store_of
 
         variables = {}
@@ -133,7 +133,8 @@ def _described(group: "Group", arrays: dict[str, "Array"]) -> Any:
     from shardwise.group import document_of
 
     files = {}
-    for prefix, node in [("", group), *((f"{name}/", array) for name, array in arrays.items())]:
+    nodes: dict[str, Array | Group] = {f"{name}/": array for name, array in arrays.items()}
+    for prefix, node in (nodes | {"": group}).items():
         document = document_of(node)
         document.pop("consolidated_metadata", None)
         key = documents.V3_KEY

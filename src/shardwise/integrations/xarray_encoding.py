@@ -104,7 +104,7 @@ class _Collector:
 
 
 class _EncodedCells:
-    def __init__(self, variable: xr.Variable, dtype: np.dtype[Any], store: ZarrStore) -> None:
+    def __init__(self, variable: Any, dtype: np.dtype[Any], store: ZarrStore) -> None:
         self._variable, self._store = variable, store
         self.shape, self.dtype = variable.shape, dtype
 
