@@ -20,9 +20,10 @@ from shardwise.format.reads import Read
 _CODECS = ("blosc-lz4,crc32c", "blosc-zstd:5,crc32c", "zstd,crc32c")
 _SAMPLE_BYTES = 32 << 20
 _MAX_DECODED_BYTES = 1 << 30  # Of the source, to take the sample.
-_BYTES_PER_ROUND = 8 << 20
-_MAX_BOXES_PER_ROUND = 50
-_ROUNDS = 5
+_ROUNDS = 7
+_ROUND_SECONDS = 0.015
+_MAX_BOXES_PER_ROUND = 200
+_HOPELESS = 2  # What is this many times slower than the best is not timed again.
 
 
 class Trial(NamedTuple):
@@ -68,28 +69,30 @@ def run_trials(
     sample: NDArray[Any], reads: Sequence[Read], settings: Sequence[tuple[Shape, str]]
 ) -> list[Trial]:
     """Store the sample with each pair of chunks and compressors, and time the same reads."""
-    rounds = [(_random_boxes(sample, read.shape), read.share) for read in reads]
     with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
         stored = [
             _timed_write(Path(folder, str(number)), sample, *setting)
             for number, setting in enumerate(settings)
         ]
-        # Rounds take turns, so that a busy moment does not count against one layout alone.
-        seconds = np.array(
-            [
-                [
-                    sum(share * _mean_seconds(array, boxes) for boxes, share in rounds)
-                    for array, _ in stored
-                ]
-                for _ in range(_ROUNDS)
-            ]
-        ).min(axis=0)
+        seconds = _race([array for array, _ in stored], reads)
         return [
-            Trial(*setting, _ratio(array), write_seconds, float(read_seconds))
+            Trial(*setting, _ratio(array), write_seconds, read_seconds)
             for setting, (array, write_seconds), read_seconds in zip(
                 settings, stored, seconds, strict=True
             )
         ]
+
+
+def _race(arrays: Sequence[Array], reads: Sequence[Read]) -> list[float]:
+    """Rounds take turns, so that a busy moment does not count against one array alone."""
+    work = [(_random_boxes(arrays[0], shape), share) for shape, share in reads]
+    best = [math.inf] * len(arrays)
+    for done in range(_ROUNDS):
+        for number, array in enumerate(arrays):
+            if not done or best[number] < _HOPELESS * min(best):
+                seconds = sum(share * _mean_seconds(array, boxes) for boxes, share in work)
+                best[number] = min(best[number], seconds)
+    return best
 
 
 def _timed_write(
@@ -112,14 +115,14 @@ def _ratio(array: Array) -> float:
     return array.nbytes / nbytes if nbytes else math.inf
 
 
-def _random_boxes(sample: NDArray[Any], read: Shape) -> list[Box]:
-    shape = tuple(map(min, read, sample.shape))
-    count = min(
-        _MAX_BOXES_PER_ROUND, ceil_div(_BYTES_PER_ROUND, math.prod(shape) * sample.itemsize)
-    )
-    room = np.subtract(sample.shape, shape).astype(int) + 1
-    starts = np.random.default_rng(0).integers(room, size=(count, sample.ndim))
-    return [_box(start, shape) for start in starts.tolist()]
+def _random_boxes(array: Array, read: Shape) -> list[Box]:
+    """As many as the array reads in about one round's time."""
+    shape = tuple(map(min, read, array.shape))
+    room = np.subtract(array.shape, shape) + 1
+    starts = np.random.default_rng(0).integers(room, size=(_MAX_BOXES_PER_ROUND, array.ndim))
+    boxes = [_box(start, shape) for start in starts.tolist()]
+    seconds = min(_mean_seconds(array, [box]) for box in boxes[:3])
+    return boxes[: math.ceil(_ROUND_SECONDS / seconds)]
 
 
 def _box(starts: Iterable[int], lengths: Iterable[int]) -> Box:

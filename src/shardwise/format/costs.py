@@ -1,6 +1,6 @@
 """What a read costs in a layout, on average over all the places where it can start.
 
-The constants are fixed, so that every machine plans alike. `bench/planner_check.py` compares the
+The constants are fixed, so that every machine plans alike. `python -m bench planner` compares the
 layouts that they lead to with measured ones.
 """
 
@@ -15,8 +15,8 @@ from shardwise.format.geometry import Geometry, Shape, ceil_div
 StorageKind = Literal["local", "remote"]
 
 _COMPRESSION_RATIO = 2
-_DECODE_SECONDS_PER_BYTE = 0.7e-9
-_SECONDS_PER_CHUNK = 4e-6
+_DECODE_SECONDS_PER_BYTE = 1.4e-9
+_SECONDS_PER_CHUNK = 3e-6
 _SECONDS_PER_ROW = 6e-9  # Each run of cells that is copied out of a chunk.
 _CORES = 4
 
@@ -35,7 +35,7 @@ class Storage:
 
 
 _STORAGES = {
-    "local": Storage("local", 15e-6, 1e-6, 10e9, 4 << 10, 4 << 20, 1 << 20, 1 << 30, 1 << 15),
+    "local": Storage("local", 15e-6, 1e-6, 10e9, 4 << 10, 1 << 20, 1 << 20, 1 << 30, 1 << 15),
     # A request takes some 20 ms, and dozens are in flight. A shard that does not compress must
     # still fit a conditional put.
     "remote": Storage("remote", 1e-3, 1e-3, 200e6, 256 << 10, 4 << 20, 4 << 20, 256 << 20, 1 << 13),
