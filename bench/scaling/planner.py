@@ -1,6 +1,5 @@
 """The planner's pick against the quickest of a measured grid of chunks, with the default codecs."""
 
-import itertools
 import math
 
 import shardwise as sw
@@ -14,7 +13,7 @@ SQUARES = [(1, n, m) for n in (32, 64, 128, 256, 512) for m in (n, 2 * n)]
 STRIPS = [(1, n, 2048) for n in (4, 16, 64, 256, 2048)]
 CUBES = [(n, n, n) for n in (8, 16, 32, 64)] + [(n, n, 2 * n) for n in (8, 16, 32)]
 CUBES += [(n, 2 * n, 2 * n) for n in (8, 16, 32)] + [(8, 16, 64), (4, 64, 64), (1, 128, 128)]
-COLUMNS = list(itertools.product((16, 64, 256, 1024), (1, 4, 12), (4, 24, 96)))
+COLUMNS = [(n, *cell) for n in (16, 64, 256, 1024) for cell in ((1, 1), (2, 4), (4, 8), (8, 16))]
 
 # Shape, type, reads, and the grid of chunks.
 WORKLOADS = {
@@ -27,7 +26,12 @@ WORKLOADS = {
         *([(1, 256, 256), (128, 1, 256), (128, 256, 1)], CUBES),
     ),
     "time series": (FIELD, "float32", ["series"], COLUMNS),
-    "maps and series": (FIELD, "float32", ["planes", "series"], [*COLUMNS, (1, 48, 96)]),
+    "maps and series": (
+        FIELD,
+        "float32",
+        ["planes", "series"],
+        [*COLUMNS, (4, 24, 24), (1, 48, 96)],
+    ),
 }
 
 

@@ -72,12 +72,13 @@ def test_each_node_of_a_group_counts_all_that_is_below_it(path):
     assert out.count("(40, 40) int32, chunks (20, 40), no shards") == 3
 
 
-def test_the_command_that_info_prints_mends_the_layout(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    group = sw.create_group("my plate's.zarr", fsync=False)
+@pytest.mark.parametrize("folder", [".", "my plate's.zarr"])
+def test_the_command_that_info_prints_mends_the_layout(tmp_path, monkeypatch, folder):
+    group = sw.create_group(plate := tmp_path / "my plate's.zarr", fsync=False)
+    monkeypatch.chdir(tmp_path / folder)
     for name in "ab":
         group.create_array(name, data=counting((90, 90)), chunks=(10, 10), shards=None)
-    out = shardwise("info", "my plate's.zarr").out
+    out = shardwise("info", plate).out
     assert "Too many files in 2 arrays" in out
     assert "Chunks too small" in out
     assert "at most 5 files" in out
@@ -128,6 +129,7 @@ def test_a_bucket_is_described_like_a_folder(path, s3_env):
     assert info(s3_env.url) == info(path)
 
 
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
 def test_a_web_server_shows_the_layout_although_it_cannot_list(path, http_server):
     sw.create_group(path).create_array("a/b", data=counting((40, 40)), chunks=(20, 40))
     url = http_server.url_of(path)

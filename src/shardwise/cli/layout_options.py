@@ -36,9 +36,9 @@ MaxFilesOption = Annotated[
 def parse_reads(texts: list[str] | None) -> list[tuple[PerAxis | str, float]] | None:
     """Shapes and presets, each with an optional weight: `1,512,512@9` or `planes@9,series`."""
     reads = []
-    for text in texts or []:
-        starts_with_preset = re.match(r"[A-Za-z _-]+([,;@]|$)", text)
-        parts = re.split("[,;]" if starts_with_preset else ";", text)
+    for text in ";".join(texts).split(";") if texts else ():
+        are_presets = re.fullmatch(r"([A-Za-z _-]+(@[^,]*)?(,|$))+", text)
+        parts = text.split(",") if are_presets else [text]
         reads += [_parse_read(part) for part in parts]
     return reads or None
 

@@ -11,7 +11,7 @@ from natsort import natsort_keygen
 
 from shardwise import opening
 from shardwise.engine.jobs import progress_bar
-from shardwise.engine.nodes import JOURNAL_KEY, read_node
+from shardwise.engine.nodes import JOURNAL_KEY, find_node, read_node
 from shardwise.engine.targets import check_apart
 from shardwise.engine.threads import run_all
 from shardwise.errors import ArgumentError, ExistsError, ShardwiseError, StoreError
@@ -22,6 +22,7 @@ from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import ANY_VERSION, Access, Commit, Conflict, Entry, Part, Store, Version
 from shardwise.stores.files import File, FileRange, part_length
 from shardwise.stores.strays import is_stray
+from shardwise.stores.zipped import open_zip
 
 # Files are fetched side by side in batches. What is larger than a batch goes through a file.
 _BATCH_FILES = 64
@@ -99,8 +100,17 @@ def _check_free(archive: ArchiveTarget, overwrite: bool) -> None:
             raise ExistsError(f"{archive} is a folder. Choose another name.")
     elif not overwrite:
         raise ExistsError(f"{archive} already exists. To replace it, use overwrite.")
-    elif (found := archive.folder.read(archive.name, 0, 2)) and found.data not in (b"PK", b""):
-        raise ExistsError(f"{archive} is not a ZIP archive, so shardwise does not replace it.")
+    elif not _holds_zarr(archive):
+        raise ExistsError(
+            f"{archive} is no archive of Zarr data, so shardwise does not replace it."
+        )
+
+
+def _holds_zarr(archive: ArchiveTarget) -> bool:
+    try:
+        return find_node(open_zip(archive.folder, archive.name, "", Access())) is not None
+    except ShardwiseError:
+        return False
 
 
 def _ome_version(root: Document) -> str | None:

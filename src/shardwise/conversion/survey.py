@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from shardwise.array import Array
 from shardwise.engine.nodes import Node, read_node, walk_nodes
 from shardwise.engine.stored import StoredArray
 from shardwise.engine.threads import run_all
@@ -14,6 +15,7 @@ from shardwise.format.documents import is_array
 from shardwise.format.geometry import box_shape
 from shardwise.format.metadata import ArrayMetadata, parse_array
 from shardwise.format.shard_index import ABSENT
+from shardwise.group import Group, document_of, store_of
 from shardwise.stores.base import Store
 
 # The compression of an array is judged from the indexes of this many of its shards.
@@ -36,6 +38,10 @@ class Usage:
     cell_bytes: float = 0  # What the stored chunks hold, uncompressed.
 
     @property
+    def is_counted(self) -> bool:
+        return self.node.store.can_list
+
+    @property
     def ratio(self) -> float | None:
         return self.cell_bytes / self.shard_bytes if self.cell_bytes else None
 
@@ -47,8 +53,9 @@ class Usage:
 
 def survey(store: Store) -> Usage:
     """This lists every file once, and reads no chunks."""
-    by_path = {node.path: _described(node) for node in walk_nodes(store, read_node(store))}
-    _count_files(store, by_path)
+    by_path = {node.path: _described(node) for node in _nodes(store)}
+    if store.can_list:
+        _count_files(store, by_path)
     run_all(_judge_compression, [u for u in by_path.values() if u.shards], store.concurrency)
     for path, usage in reversed(by_path.items()):  # Members before their groups.
         if path:
@@ -60,6 +67,20 @@ def survey(store: Store) -> Usage:
             group.shard_bytes += usage.shard_bytes
             group.cell_bytes += usage.cell_bytes
     return by_path[""]
+
+
+def _nodes(store: Store) -> Iterator[Node]:
+    """Groups before their members. Only a web server's are taken from consolidated metadata."""
+    root = read_node(store)
+    if store.can_list or is_array(root):
+        return walk_nodes(store, root)
+
+    def below(path: str, node: Array | Group) -> Iterator[Node]:
+        yield Node(path, store_of(node), document_of(node))
+        for name, member in node.items() if isinstance(node, Group) else ():
+            yield from below(f"{path}/{name}".lstrip("/"), member)
+
+    return below("", Group(store, root))
 
 
 def _described(node: Node) -> Usage:

@@ -47,20 +47,20 @@ def command(
             say(f"\n{_complaint(problem)}")
         if mend:
             files = counted(files_when_converted(root), "file")
-            say(f"\nThis writes a copy with a better layout, in at most {files}:\n  {mend}")
+            bound = f", in at most {files}" if root.is_counted else ""
+            say(f"\nThis writes a copy with a better layout{bound}:\n  {mend}")
     if faults := [usage.fault for usage in root.walk() if usage.fault]:
         raise ShardwiseError("\n".join(faults))
 
 
 def _facts(usage: Usage) -> dict[str, Any]:
     document = usage.node.document
+    counts = {"files": usage.files, "folders": usage.folders, "stored_bytes": usage.nbytes}
     facts = {
         "path": usage.node.path,
         "node_type": "array" if is_array(document) else "group",
         "zarr_format": document["zarr_format"],
-        "files": usage.files,
-        "folders": usage.folders,
-        "stored_bytes": usage.nbytes,
+        **(counts if usage.is_counted else dict.fromkeys(counts)),
         "compression_ratio": usage.ratio,
     }
     if metadata := usage.metadata:
@@ -81,7 +81,8 @@ def _facts(usage: Usage) -> dict[str, Any]:
 def _array_table(usage: Usage, metadata: ArrayMetadata) -> str:
     facts, geometry = _facts(usage), metadata.geometry
     names = ", ".join(name or "?" for name in metadata.dimension_names or ())
-    stored = f"{len(usage.shards):,} of {geometry.shard_count:,} stored"
+    stored = f"{len(usage.shards):,} of" if usage.is_counted else "up to"
+    stored += f" {geometry.shard_count:,} stored"
     chunks = f"{geometry.chunks}, {format_size(metadata.chunk_nbytes)} each"
     shards = f"{geometry.shards}, {counted(geometry.slots, 'chunk')} each, {stored}"
     rows = [
@@ -110,6 +111,8 @@ def _tree(usage: Usage, name: str) -> Tree:
 
 
 def _footprint(usage: Usage) -> str:
+    if not usage.is_counted:
+        return "files cannot be listed"
     parts = [counted(usage.files, "file"), counted(usage.folders, "folder")]
     ratio = [f"compression {usage.ratio:,.2f}×"] if usage.ratio else []
     return ", ".join([*parts, format_size(usage.nbytes), *ratio])
@@ -126,5 +129,8 @@ def _complaint(problem: Problem) -> str:
 
 
 def _mending_command(store: Store) -> str:
-    name = PurePosixPath(str(store)).name.partition(".")[0] or "data"
-    return shlex.join(["shardwise", "convert", str(store), f"{name}-sharded.zarr"])
+    source = PurePosixPath(str(store))
+    target = f"{source.name.rsplit('.', 1)[0]}-sharded.zarr".lstrip("-")
+    if store.holds(open_store(".", Access())):
+        target = str(source.parent / target)
+    return shlex.join(["shardwise", "convert", str(store), target])
