@@ -13,9 +13,10 @@ _SHARD_SIZES = [1 << power for power in range(18, 31, 2)]
 
 def plot_plan(layout: Layout, path: Path) -> None:
     with needs_extra("plot"):
+        from matplotlib import rc_context
         from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(6.4, 4), layout="constrained")
+    figure = Figure(figsize=(6.4, 4.6), layout="constrained")
     if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise ArgumentError(f"--plot: {path} needs an ending such as .png, .svg or .pdf.")
     axes = figure.add_subplot(xscale="log", yscale="log")
@@ -30,8 +31,9 @@ def plot_plan(layout: Layout, path: Path) -> None:
         axes.plot(files, milliseconds, style, label=label, markersize=14 if "*" in style else 4)
     axes.set(xlabel="files", ylabel="modelled time of a read (ms)")
     axes.set_title(f"{layout.needs.shape} on {layout.needs.storage.kind} storage")
-    axes.legend()
-    figure.savefig(path)
+    figure.legend(loc="outside lower center")
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)
 
 
 def _unsharded(layout: Layout) -> list[Layout]:
