@@ -122,13 +122,16 @@ class Client:
         """One attempt."""
         self._run("delete", keys[0], lambda: self._single_shot.delete(keys))
 
-    def pages(self, prefix: str) -> Iterator[list[Entry]]:
-        stream = self._run("list", prefix, lambda: self._reader.list(prefix, chunk_size=1000))
+    def pages(self, prefix: str, after: str | None) -> Iterator[list[Entry]]:
+        """One attempt, since obstore would not repeat a request whose reply breaks off."""
+        begin = partial(self._single_shot.list, prefix, offset=after, chunk_size=1000)
+        stream = self._run("list", prefix, begin)
         while page := self._run("list", prefix, lambda: next(stream, None)):
             yield [Entry(o["path"], o["size"], (o["e_tag"] or "").strip('"')) for o in page]
 
     def children(self, prefix: str) -> list[str]:
-        found = self._run("list", prefix, lambda: self._reader.list_with_delimiter(prefix))
+        """One attempt."""
+        found = self._run("list", prefix, lambda: self._single_shot.list_with_delimiter(prefix))
         return [*found["common_prefixes"], *(item["path"] for item in found["objects"])]
 
     def _run(self, verb: str, key: str, request: Callable[[], T]) -> T:

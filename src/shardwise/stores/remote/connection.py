@@ -6,12 +6,17 @@ import sys
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 from shardwise.stores.remote.client import Client
+from shardwise.stores.remote.failures import Unanswered
 from shardwise.stores.remote.helper import HelperClient
-from shardwise.stores.remote.options import ENVIRONMENT_PREFIXES
+from shardwise.stores.remote.options import ENVIRONMENT_PREFIXES, max_retries
 from shardwise.stores.remote.settings import Settings
+
+T = TypeVar("T")
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
 
@@ -21,6 +26,11 @@ def _was_forked() -> bool:
     with suppress(OSError), open("/proc/self/stat") as file:
         return bool(int(file.read().rpartition(")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
     return False
+
+
+class _Environment(dict[str, str]):
+    def __repr__(self) -> str:
+        return "<variables, which may be credentials>"
 
 
 class Connection:
@@ -35,7 +45,7 @@ class Connection:
         self.takes_ranges = self.names_versions = True
         # Whether a condition fails on a deleted key. None until the conditions have been tested.
         self.notices_deletes: bool | None = None
-        self._environment = dict(os.environ)
+        self._environment = _Environment(os.environ)
         self._client: Client | HelperClient | None = None
         self._renew_locks()
         if not self.needs_helper:
@@ -52,6 +62,17 @@ class Connection:
             if self._client is None or not self._client.is_alive():
                 self._client = HelperClient(self.settings, self._environment)
             return self._client
+
+    def retry(self, attempt: Callable[[], T]) -> T:
+        """For the client's methods that make one attempt."""
+        import tenacity  # Slow to import, and most readers never get here.
+
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Unanswered),
+            wait=tenacity.wait_random_exponential(0.05, max=10),
+            stop=tenacity.stop_after_attempt(1 + max_retries(self.settings)),
+            reraise=True,
+        )(attempt)
 
     def key_lock(self, key: str) -> threading.Lock:
         """Threads of one process take turns, which is cheaper than conflicts at the server."""
@@ -87,8 +108,9 @@ def connect(settings: Settings) -> Connection:
     return connection
 
 
-def _cloud_variables() -> dict[str, str]:
-    return {name: os.environ[name] for name in os.environ if name.startswith(ENVIRONMENT_PREFIXES)}
+def _cloud_variables() -> _Environment:
+    names = (name for name in os.environ if name.startswith(ENVIRONMENT_PREFIXES))
+    return _Environment({name: os.environ[name] for name in names})
 
 
 def _after_fork() -> None:

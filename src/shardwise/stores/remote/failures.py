@@ -13,7 +13,9 @@ from shardwise.stores.remote.options import ENVIRONMENT_PREFIXES
 
 _SECRET_NAME = re.compile("key|secret|token|sas|auth|cookie|headers|query|string", re.IGNORECASE)
 _STATUS = re.compile(r"status code: (\d{3})([\w ]*)")
-_RANGE_TROUBLE = re.compile("range request|suffix range|range starting|Requested .* got", re.I)
+_RANGE_TROUBLE = re.compile(
+    "range request|suffix range|range starting|content.range|Requested .* got", re.I
+)
 _DENIED = (
     "Check the credentials; for public data pass the storage option anon=True. Without the right "
     "to list a bucket, a server answers so for a missing key too, and shardwise will not guess."
@@ -36,6 +38,10 @@ class Unanswered(StoreError):
     """A request failed in a way that may pass, and it may or may not have taken effect."""
 
 
+class BrokenOff(Unanswered):
+    """A reply ended early. obstore resumes only the body of an object that has an ETag."""
+
+
 def translate(error: Exception, action: str, secrets: list[str]) -> Exception:
     """`action` is like "read s3://bucket/key"."""
     text = str(error).partition("\n\nDebug source")[0]
@@ -47,13 +53,17 @@ def translate(error: Exception, action: str, secrets: list[str]) -> Exception:
     message = f"Cannot {action}: {redact(reason, secrets)}."
 
     if re.search(r"/latest/api/token|computeMetadata|/oauth2/|token request", text, re.IGNORECASE):
-        return StoreError(
-            errno.EACCES,
+        return Unanswered(
             f"Cannot {action}: no credentials could be obtained ({redact(reason, secrets)}). Set "
-            "them in the environment or in storage_options; for public data pass anon=True there.",
+            "them in the environment or in storage_options; for public data pass anon=True there."
         )
     if code in ("NoSuchBucket", "ContainerNotFound"):
         return NotFoundError(f"Cannot {action}: the bucket does not exist.")
+    if "redirect without LOCATION" in text or code == "AuthorizationHeaderMalformed":
+        return StoreError(
+            f"Cannot {action}: the bucket is in another region. Name its region in AWS_REGION or "
+            "in the storage option `region`."
+        )
     if status in (401, 403):
         return StoreError(errno.EACCES, f"{message} {_DENIED}")
     if status in (304, 409, 412) or type(error).__name__ == "PreconditionError":
@@ -67,7 +77,7 @@ def translate(error: Exception, action: str, secrets: list[str]) -> Exception:
     if status in (408, 429) or code == "RequestTimeout" or (status or 0) >= 500:
         return Unanswered(message)
     if status is None and "HTTP error" in text:
-        return Unanswered(message)
+        return BrokenOff(message) if "body" in reason else Unanswered(message)
     return RangeRefused(message) if status == 400 and not code else StoreError(message)
 
 

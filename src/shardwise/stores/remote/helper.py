@@ -74,8 +74,8 @@ class HelperClient:
     def delete(self, keys: list[str]) -> None:
         self._call("delete", keys)
 
-    def pages(self, prefix: str) -> Iterator[list[Entry]]:
-        with self._channel("pages", prefix) as channel:
+    def pages(self, prefix: str, after: str | None) -> Iterator[list[Entry]]:
+        with self._channel("pages", prefix, after) as channel:
             while page := _receive(channel):
                 yield page
 

@@ -2,6 +2,7 @@
 
 import configparser
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,6 +45,7 @@ _CONNECTION_STRING = {
     "BlobEndpoint": "endpoint",
     "SharedAccessSignature": "sas_key",
 }
+_SENT_AS_HEADERS = ("access_key_id", "session_token", "token", "bearer_token", "region")
 _AWS_CREDENTIALS = ("access_key_id", "skip_signature", "credential_provider")
 
 
@@ -66,8 +68,10 @@ def store_arguments(settings: Settings) -> dict[str, Any]:
     endpoints = [options.pop("endpoint", None), options.pop("base_url", None)]
     endpoints += map(os.environ.get, _ENDPOINT_VARIABLES.get(service, ()))
     if endpoint := next(filter(None, endpoints), ""):
-        if not str(endpoint).startswith(("http://", "https://")):
-            raise ArgumentError(f"The endpoint for {settings.root} must start with http(s)://.")
+        if not re.fullmatch(r"https?://([\w.-]+|\[[\w:]+\])(:\d+)?(/[\w./~-]*)?", str(endpoint)):
+            raise ArgumentError(
+                f"The endpoint for {settings.root} must look like https://host or http://host:9000."
+            )
         # For S3 this name outranks every variable.
         name = {"s3": "aws_endpoint_url_s3", "gs": "base_url"}.get(service, "endpoint")
         options[name] = endpoint.rstrip("/")
@@ -78,6 +82,9 @@ def store_arguments(settings: Settings) -> dict[str, Any]:
         "client_options": _take(options, _CLIENT_OPTIONS),
         "retry_config": _take(options, _RETRY_OPTIONS) | {"max_retries": max_retries(settings)},
     }
+    for name in _SENT_AS_HEADERS:
+        if not re.fullmatch("[!-~]*", str(options.get(name, ""))):  # obstore would panic.
+            raise ArgumentError(f"The storage option {name!r} holds a space or a stray character.")
     if service != "http":
         return arguments | _take(options, ("credential_provider",)) | {"config": options}
     options.pop("skip_signature", None)

@@ -1,12 +1,19 @@
-"""Read a range of an object, in whichever way its server allows."""
+"""Read ranges and listings, in whichever way a server allows."""
 
 import warnings
+from collections.abc import Iterator
 
 from shardwise.errors import StoreError
-from shardwise.stores.base import Conflict
+from shardwise.stores.base import Conflict, Entry
 from shardwise.stores.remote.client import ObjectVersion, Reply
 from shardwise.stores.remote.connection import Connection
-from shardwise.stores.remote.failures import Absent, RangeRefused, Unanswered, Unsupported
+from shardwise.stores.remote.failures import (
+    Absent,
+    BrokenOff,
+    RangeRefused,
+    Unanswered,
+    Unsupported,
+)
 
 # A range from the start that is this long means "everything, within reason".
 _OPEN_ENDED_BYTES = 16 << 20
@@ -23,10 +30,35 @@ def describe(connection: Connection, key: str) -> ObjectVersion:
     return connection.client.scan(key, 0, 0, None).version
 
 
+def list_pages(connection: Connection, prefix: str) -> Iterator[list[Entry]]:
+    """Keys come in order, so a listing that breaks off goes on after the last one."""
+    pages, after = None, None
+
+    def next_page() -> list[Entry]:
+        nonlocal pages
+        running, pages = pages or connection.client.pages(prefix, after), None
+        page = next(running, [])
+        pages = running
+        return page
+
+    while page := connection.retry(next_page):
+        yield page
+        after = page[-1].key
+
+
 def read_range(
     connection: Connection, key: str, start: int, stop: int | None, expected: ObjectVersion | None
 ) -> Reply:
     """Raises Absent, or Conflict if a version is `expected` and is not current."""
+    try:
+        return _read(connection, key, start, stop, expected)
+    except BrokenOff:
+        return connection.retry(lambda: _read(connection, key, start, stop, expected))
+
+
+def _read(
+    connection: Connection, key: str, start: int, stop: int | None, expected: ObjectVersion | None
+) -> Reply:
     if not connection.takes_ranges or (not start and (stop is None or stop >= _OPEN_ENDED_BYTES)):
         return connection.client.scan(key, start, stop, expected)
     if (start < 0 and not connection.takes_suffixes) or (stop is not None and stop <= start):

@@ -1,6 +1,7 @@
 """From a URL and `storage_options` to what a client needs."""
 
 import base64
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -63,7 +64,7 @@ def parse_location(url: str, storage_options: Mapping[str, Any] | None) -> tuple
     if service == "az" and "@" in bucket:
         bucket, _, host = bucket.partition("@")
         options.setdefault("account_name", host.partition(".")[0])
-    if not bucket or "@" in bucket or ":" in bucket:
+    if not re.fullmatch(r"[\w.$-]+", bucket, re.ASCII):
         raise ArgumentError(
             f"Expected a URL like {service}://bucket/path. Credentials and a server's address "
             "belong in storage_options."
@@ -102,5 +103,6 @@ def _flat(options: Mapping[str, Any]) -> dict[str, Any]:
         elif (name, value) == ("token", "anon"):
             flat["skip_signature"] = True
         else:
-            flat[_ALIASES.get(name, name)] = value
+            # A key that was read from a file often ends in a line break.
+            flat[_ALIASES.get(name, name)] = value.strip() if isinstance(value, str) else value
     return flat

@@ -24,7 +24,7 @@ from shardwise.stores.remote import writing
 from shardwise.stores.remote.client import PART_BYTES, ObjectVersion
 from shardwise.stores.remote.connection import Connection
 from shardwise.stores.remote.failures import Absent
-from shardwise.stores.remote.reading import describe, read_range
+from shardwise.stores.remote.reading import describe, list_pages, read_range
 
 _DELETE_BATCH = 1000
 
@@ -80,14 +80,14 @@ class RemoteStore(Store):
 
     def entries(self) -> Iterator[Entry]:
         self._check_listing()
-        for page in self._connection.client.pages(self._path):
+        for page in list_pages(self._connection, self._path):
             for entry in page:
                 if key := self._relative(entry.key):
                     yield entry._replace(key=key)
 
     def names(self) -> list[str]:
         self._check_listing()
-        paths = self._connection.client.children(self._path)
+        paths = self._connection.retry(lambda: self._connection.client.children(self._path))
         return list(dict.fromkeys(filter(None, map(self._relative, paths))))
 
     @contextmanager

@@ -7,7 +7,7 @@ that it built on. After a failure, the object's lineage tells whether the write 
 import hashlib
 import itertools
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +17,6 @@ from shardwise.stores.local import TEMPORARY_SUFFIX
 from shardwise.stores.remote.client import PART_BYTES, Lineage, ObjectVersion
 from shardwise.stores.remote.connection import Connection
 from shardwise.stores.remote.failures import Absent, Unanswered, Unsupported
-from shardwise.stores.remote.options import max_retries
 
 # S3 allows 2 KB of user metadata, and each read of the object carries it.
 _LINEAGE_LENGTH = 48
@@ -75,12 +74,12 @@ def put_if(
             "replaced it since. The write may or may not have happened, so it was not repeated."
         )
 
-    _retry(connection, attempt)
+    connection.retry(attempt)
 
 
 def delete(connection: Connection, keys: list[str]) -> None:
     try:
-        _retry(connection, lambda: connection.client.delete(keys))
+        connection.retry(lambda: connection.client.delete(keys))
     except Absent:  # Google and Azure object to a missing key, and may have skipped the others.
         for key in keys if len(keys) > 1 else ():
             delete(connection, [key])
@@ -114,21 +113,10 @@ def _probe(connection: Connection, folder: str) -> bool:
 
 def _refuses(connection: Connection, key: str, expected: ObjectVersion | None) -> bool:
     try:
-        _retry(connection, lambda: connection.client.put_if(key, (), [b"?"], expected))
+        connection.retry(lambda: connection.client.put_if(key, (), [b"?"], expected))
     except (Conflict, Absent):
         return True
     return False
-
-
-def _retry(connection: Connection, attempt: Callable[[], None]) -> None:
-    import tenacity  # Slow to import, and readers never get here.
-
-    tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(Unanswered),
-        wait=tenacity.wait_random_exponential(0.05, max=10),
-        stop=tenacity.stop_after_attempt(1 + max_retries(connection.settings)),
-        reraise=True,
-    )(attempt)
 
 
 def _new_token() -> str:
