@@ -17,6 +17,7 @@ from shardwise.conversion.frames import same_chunks
 from shardwise.conversion.occupancy import Occupancy
 from shardwise.conversion.repack import repack_shard
 from shardwise.conversion.routes import Hop, Route, choose_route
+from shardwise.conversion.small_files import has_small_files, read_small_files
 from shardwise.engine.commit import Cover
 from shardwise.engine.copy import copy_shard
 from shardwise.engine.jobs import Job
@@ -193,14 +194,20 @@ class _Tasks:
 
 
 def _first_pass(fill: Fill, target: StoredArray, hop: Hop) -> _Pass:
-    occupancy, read = fill.occupancy, fill.cells.__getitem__
-    if isinstance(fill.cells, Array) and not hop.copy.in_parallel:
-        read = functools.partial(_read_chunk_by_chunk, fill.cells)
+    occupancy, read = fill.occupancy, _reader(fill.cells, hop)
     if fill.parent:
         occupancy = Occupancy.of(fill.parent, _factors(fill.cells))
     if fill.copies_bytes and target is fill.target:
         return _Pass(target, read, hop.block, target.geometry.shards, occupancy, True)
     return _Pass(target, read, hop.block, hop.copy.task(hop.block), occupancy)
+
+
+def _reader(cells: Cells, hop: Hop) -> Callable[[Box], Any]:
+    if isinstance(cells, Array) and has_small_files(stored_of(cells)):
+        return functools.partial(read_small_files, stored_of(cells))
+    if isinstance(cells, Array) and not hop.copy.in_parallel:
+        return functools.partial(_read_chunk_by_chunk, cells)
+    return cells.__getitem__
 
 
 def _read_chunk_by_chunk(source: Array, box: Box) -> Any:

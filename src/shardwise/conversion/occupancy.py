@@ -1,6 +1,6 @@
 """Where a Zarr source holds chunks, so that the absent ones cost nothing."""
 
-import array
+import itertools
 import math
 import zlib
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardwise.conversion.small_files import shard_numbers
 from shardwise.engine.shards import Shard
 from shardwise.engine.stored import StoredArray
 from shardwise.errors import StoreError
@@ -18,6 +19,7 @@ from shardwise.format.geometry import (
     c_strides,
     grid_shape,
     intersect,
+    split_box,
     unravel,
     whole_box,
 )
@@ -26,6 +28,7 @@ from shardwise.format.shard_index import ABSENT
 
 # The driver reads the indexes of source shards that each span more tasks than this.
 _TASKS_PER_SHARD = 64
+_LISTED_AT_ONCE = 20_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,17 +47,22 @@ class Occupancy:
         factors = factors or (1,) * len(source.geometry.shape)
         if not source.store.can_list:
             return cls(source, None, factors)
-        numbers, fingerprint, others = array.array("q"), 0, []
-        for key, size, stamp in source.store.entries():
-            if (number := source.metadata.shard_number(key)) is None:
-                others.append(key)
-            else:
-                numbers.append(number)
-                fingerprint += zlib.crc32(f"{number} {size} {stamp}".encode())
-        complete = len(numbers) == source.geometry.shard_count
-        shards = None if complete else np.sort(np.array(numbers, np.int64))
-        witness = source.metadata.shard_key(numbers[0]) if numbers else None
-        return cls(source, shards, factors, fingerprint, witness, tuple(others))
+        found, fingerprint, others = [np.zeros(0, np.int64)], 0, list[str]()
+        listing = source.store.entries()
+        while entries := list(itertools.islice(listing, _LISTED_AT_ONCE)):
+            numbers = shard_numbers(source.metadata, keys := [entry.key for entry in entries])
+            found.append(numbers[numbers != ABSENT])
+            others += itertools.compress(keys, numbers == ABSENT)
+            stored = itertools.compress(entries, (numbers != ABSENT).tolist())
+            fingerprint += sum(
+                zlib.crc32(f"{k} {size} {stamp}".encode()) for k, size, stamp in stored
+            )
+        shards = np.sort(np.concatenate(found))
+        witness = source.metadata.shard_key(int(shards[0])) if len(shards) else None
+        is_complete = len(shards) == source.geometry.shard_count
+        return cls(
+            source, None if is_complete else shards, factors, fingerprint, witness, tuple(others)
+        )
 
     def check_reachable(self) -> None:
         """A source that was moved, or that this machine does not mount, would read as empty."""
@@ -80,6 +88,8 @@ class Occupancy:
         geometry, grid = self.source.geometry, grid_shape(shape, block)
         if geometry.slots > 1:
             numbers = self._blocks_by_chunk(box, shape, block)
+        elif self.shards is None:
+            return list(split_box(box, block))
         else:
             corners = _coords(self.shards_in(box), geometry.shard_grid) * geometry.shards
             numbers = self._cover(corners, geometry.shards, box, shape, block)

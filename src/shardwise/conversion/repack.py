@@ -1,23 +1,31 @@
 """Move stored chunks into other shards, without decoding them."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from shardwise.conversion.frames import looks_whole
 from shardwise.conversion.occupancy import Occupancy
+from shardwise.conversion.small_files import fetch_files
 from shardwise.engine.commit import Cover, Encoded, commit_shard
 from shardwise.engine.plans import box_request
 from shardwise.engine.read import read
 from shardwise.engine.shards import Shard
 from shardwise.engine.stored import StoredArray
-from shardwise.engine.threads import run_all
 from shardwise.errors import StoreError
 from shardwise.format.geometry import Box
 from shardwise.format.selection import Indices
+from shardwise.format.shard_index import ABSENT
 
-# The coordinates of some chunks, and the stored bytes of each.
-Batch = tuple[Indices, Sequence[memoryview]]
+
+class Batch(NamedTuple):
+    """Stored chunks, whose bytes follow each other in `data`."""
+
+    coords: Indices
+    lengths: Indices
+    data: memoryview
 
 
 def repack_shard(occupancy: Occupancy, target: StoredArray, number: int, batch_bytes: int) -> None:
@@ -26,38 +34,31 @@ def repack_shard(occupancy: Occupancy, target: StoredArray, number: int, batch_b
     batches = _from_shards if source.metadata.index else _from_files
 
     def produce(_: Shard | None) -> Iterator[Encoded]:
-        for coords, chunks in batches(occupancy, geometry.shard_box(number), batch_bytes):
-            _check(source, coords, chunks)
-            slots = coords % geometry.chunks_per_shard @ geometry.slot_keys
-            yield Encoded(slots, np.array(list(map(len, chunks)), np.int64), [b"".join(chunks)])
+        for batch in batches(occupancy, geometry.shard_box(number), batch_bytes):
+            _check(source, batch)
+            slots = batch.coords % geometry.chunks_per_shard @ geometry.slot_keys
+            yield Encoded(slots, batch.lengths, [batch.data])
 
     commit_shard(target, number, produce, Cover.ALL)
 
 
-def _check(source: StoredArray, coords: Indices, chunks: Sequence[memoryview]) -> None:
+def _check(source: StoredArray, batch: Batch) -> None:
     pipeline, nbytes = source.metadata.pipeline, source.metadata.chunk_nbytes
     assert pipeline
-    for at, chunk in enumerate(chunks):
-        if not looks_whole(chunk, pipeline, nbytes):
+    for at, (start, stop) in enumerate(itertools.pairwise([0, *batch.lengths.cumsum().tolist()])):
+        if not looks_whole(batch.data[start:stop], pipeline, nbytes):
             # Decoding either names the damage, or shows that the frame is only unusual.
-            read(source, box_request(source.geometry.chunk_box(coords[at].tolist())))
+            read(source, box_request(source.geometry.chunk_box(batch.coords[at].tolist())))
 
 
 def _from_files(occupancy: Occupancy, box: Box, batch_bytes: int) -> Iterator[Batch]:
     source, numbers = occupancy.source, occupancy.shards_in(box)
     step = max(1, batch_bytes // source.metadata.chunk_nbytes)
-    found: dict[int, memoryview] = {}
-
-    def fetch(number: int) -> None:
-        if fetched := source.store.read(source.metadata.shard_key(number)):
-            found[number] = fetched.data
-
     for at in range(0, len(numbers), step):
-        found.clear()
-        run_all(fetch, numbers[at : at + step].tolist(), source.store.concurrency)
-        if stored := sorted(found):
-            coords = np.column_stack(np.unravel_index(stored, source.geometry.shard_grid))
-            yield coords, [found[number] for number in stored]
+        data, lengths = fetch_files(source, some := numbers[at : at + step])
+        stored = lengths != ABSENT
+        coords = np.column_stack(np.unravel_index(some[stored], source.geometry.shard_grid))
+        yield Batch(coords, lengths[stored], data)
 
 
 def _from_shards(occupancy: Occupancy, box: Box, batch_bytes: int) -> Iterator[Batch]:
@@ -72,7 +73,8 @@ def _from_shards(occupancy: Occupancy, box: Box, batch_bytes: int) -> Iterator[B
                 first = int(starts[run[0]])
                 data = _read_range(source, number, shard, first, int(stops[run].max()))
                 spans = map(slice, (starts[run] - first).tolist(), (stops[run] - first).tolist())
-                yield coords[run], [data[span] for span in spans]
+                chunks = memoryview(b"".join(map(data.__getitem__, spans)))
+                yield Batch(coords[run], (stops[run] - starts[run]), chunks)
 
 
 def _read_range(

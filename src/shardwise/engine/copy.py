@@ -1,6 +1,8 @@
 """Fill whole shards from anything that can be sliced, a bounded block at a time."""
 
-from collections.abc import Callable, Iterator
+import math
+import typing
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from shardwise.engine.commit import Cover, Encoded, commit_shard
@@ -8,7 +10,9 @@ from shardwise.engine.plans import box_request
 from shardwise.engine.shards import Shard
 from shardwise.engine.stored import StoredArray
 from shardwise.engine.write import broadcast, cast, encode
-from shardwise.format.geometry import Box, Shape, split_box
+from shardwise.format.geometry import Box, Shape, box_shape, split_box
+
+_LARGE_BYTES = 8 << 20
 
 
 def copy_shard(
@@ -26,9 +30,16 @@ def copy_shard(
 
     def produce(old: Shard | None) -> Iterator[Encoded]:
         for box in block if isinstance(block, list) else split_box(whole, block):
-            yield from encode_box(target, box, read_box(box), old)
+            batches = encode_box(target, box, read_box(box), old)
+            is_large = math.prod(box_shape(box)) * target.metadata.dtype.itemsize > _LARGE_BYTES
+            yield from map(_detached, batches) if is_large else batches
 
     commit_shard(target, number, produce, cover)
+
+
+def _detached(batch: Encoded) -> Encoded:
+    """A part keeps its block in memory, and its writer may hold it while the next one is read."""
+    return batch._replace(parts=[b"".join(typing.cast("Iterable[memoryview]", batch.parts))])
 
 
 def encode_box(target: StoredArray, box: Box, values: Any, old: Shard | None) -> Iterator[Encoded]:
