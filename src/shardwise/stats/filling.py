@@ -1,0 +1,98 @@
+"""Compute the nodes for boxes of the data: the lowest level from the data, the rest from below."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from shardwise.engine.jobs import Job
+from shardwise.engine.journal import Journal
+from shardwise.engine.stored import StoredArray
+from shardwise.errors import ArgumentError
+from shardwise.format.geometry import (
+    Box,
+    Shape,
+    block_box,
+    blocks_touched,
+    box_shape,
+    intersect,
+    whole_box,
+)
+from shardwise.format.sizes import format_size
+from shardwise.kernel import thread_count
+from shardwise.stats.leaves import blocks_of, cells_of, fill_leaves
+from shardwise.stats.manifest import FAN_OUT, Level, Manifest
+from shardwise.stats.partials import Totals
+from shardwise.stats.regions import Runs
+from shardwise.stats.scanning import add_up, piece_bytes
+from shardwise.stats.sizing import tile_node_bytes
+from shardwise.stats.storage import StatsGroup
+from shardwise.stats.trees import Tree
+
+
+def count_workers(data: StoredArray, manifest: Manifest, memory: int) -> int:
+    """A task holds its nodes about three times over, and a piece of the data as floats."""
+    piece = max(piece_bytes(data.store), data.metadata.chunk_nbytes)
+    need = 3 * tile_node_bytes(manifest, manifest.tile) + 4 * piece
+    if need > memory:
+        raise ArgumentError(
+            f"The statistics of {data.store} need {format_size(need)} of memory, "
+            f"and {format_size(memory)} are allowed."
+        )
+    # While one task waits for a server, another can use its core.
+    return min(thread_count() * (1 if data.store.has_files else 2), memory // need)
+
+
+def fill_nodes(
+    data: StoredArray,
+    group: StatsGroup,
+    boxes: list[Box],
+    job: Job,
+    journal: Journal,
+    hashing: bool,
+) -> None:
+    """With `hashing`, record the hashes of the shards too, in the same pass."""
+    manifest = group.manifest
+    workers = count_workers(data, manifest, job.memory)
+
+    def run(stage: str, fill: Callable[[Box], None], boxes: Iterable[Box], unit: Shape) -> None:
+        shares = _by_block(boxes, unit)
+        job.run(journal, stage, lambda n: list(map(fill, shares[n])), len(shares), workers)
+
+    whole = whole_box(manifest.shape)
+    widened = (cells_of(blocks_of(box, manifest.block), manifest.block) for box in boxes)
+    boxes = [intersect(box, whole) for box in widened]
+    # No task's memory may go to shards that it holds, unless all of them can afford it.
+    held_bytes = job.memory // (2 * workers) if hashing else None
+    fill = functools.partial(fill_leaves, data, group, held_bytes)
+    run("Summing blocks", fill, boxes, manifest.tile)
+
+    for level in filter(lambda level: any(level.heights), manifest.all_levels()):
+        size, nodes = manifest.node_size(level), whole_box(manifest.node_counts(level))
+        changed = (intersect(blocks_of(box, size), nodes) for box in boxes)
+        fill = functools.partial(_fill_level, group, level)
+        run(f"Merging {level.name}", fill, changed, group.nodes(level).geometry.shards[1:])
+
+
+def _by_block(boxes: Iterable[Box], block: Shape) -> list[list[Box]]:
+    """The shares of the boxes in each block of a grid that has any."""
+    shares = defaultdict(list)
+    distinct = {tuple((part.start, part.stop) for part in box): box for box in boxes}
+    for box in distinct.values():
+        for coords in blocks_touched(box, block):
+            shares[coords].append(intersect(box, block_box(coords, block)))
+    return list(shares.values())
+
+
+def _fill_level(group: StatsGroup, level: Level, box: Box) -> None:
+    at = max(n for n, height in enumerate(level.heights) if height)
+    below = Level(level.axes, tuple(h - (n == at) for n, h in enumerate(level.heights)))
+    children = tuple(
+        Runs.blocks(slice(part.start * FAN_OUT, part.stop * FAN_OUT), FAN_OUT)
+        if axis == level.axes[at]
+        else Runs.blocks(part, None)
+        for axis, part in enumerate(box)
+    )
+    fields = group.manifest.fields(level.axes)
+    totals = Totals(box_shape(box), fields)
+    add_up(totals, Tree(group, level.axes).node_steps(below, children, fields), workers=1)
+    group.write_nodes(level, box, totals.result())

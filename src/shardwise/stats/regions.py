@@ -1,0 +1,178 @@
+"""The cells of a query as runs along each axis, and their places in its result."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from shardwise.engine.plans import box_request, selection_request
+from shardwise.engine.read import read
+from shardwise.engine.stored import StoredArray
+from shardwise.format.geometry import Box, Shape
+from shardwise.format.selection import Indices, select
+
+Index = slice | Indices
+
+
+class Part(NamedTuple):
+    """The share of one axis in a piece that is read at once."""
+
+    cells: Index
+    edges: Indices | None  # Of the groups among those cells. None if each cell stays apart.
+    places: Index
+
+
+@dataclass(frozen=True, eq=False)
+class Runs:
+    """Ranges of cells, in rising order and apart. Their places never fall.
+
+    All cells of a run merge into its place or, on an axis that is `kept`, follow on from it.
+    """
+
+    starts: Indices
+    stops: Indices
+    places: Indices
+    kept: bool
+
+    @classmethod
+    def of(cls, starts: ArrayLike, stops: ArrayLike, places: ArrayLike, kept: bool) -> "Runs":
+        """Empty runs are dropped."""
+        low, high, at = (np.asarray(column, np.int64) for column in (starts, stops, places))
+        real = low < high
+        return cls(low[real], high[real], at[real], kept)
+
+    @classmethod
+    def blocks(cls, span: slice, size: int | None) -> "Runs":
+        """A span in groups of `size` from its start, or kept if that is None."""
+        if size is None:
+            return cls.of([span.start], [span.stop], [0], True)
+        starts = np.arange(span.start, span.stop, size)
+        return cls(starts, np.minimum(starts + size, span.stop), np.arange(len(starts)), False)
+
+    @cached_property
+    def size(self) -> int:
+        return int((self.stops - self.starts).sum())
+
+    def clip(self, span: slice) -> "Runs":
+        some = slice(
+            self.stops.searchsorted(span.start, "right"), self.starts.searchsorted(span.stop)
+        )
+        starts = np.maximum(self.starts[some], span.start)
+        places = self.places[some] + (starts - self.starts[some] if self.kept else 0)
+        return Runs.of(starts, np.minimum(self.stops[some], span.stop), places, self.kept)
+
+    def without(self, starts: Indices, stops: Indices) -> "Runs":
+        """What is left of each merging run when a range within it, if not empty, is taken out."""
+        real = starts < stops
+        starts, stops = np.where(real, starts, self.stops), np.where(real, stops, self.stops)
+        low = np.column_stack([self.starts, stops]).ravel()
+        high = np.column_stack([starts, self.stops]).ravel()
+        return Runs.of(low, high, self.places.repeat(2), False)
+
+    def touched(self, size: int) -> Indices:
+        """The numbers of the blocks of `size` cells that hold any of these."""
+        return _expand(*self._touched_ranges(size))
+
+    def count_touched(self, size: int) -> int:
+        firsts, ends = self._touched_ranges(size)
+        return int((ends - firsts).sum())
+
+    def _touched_ranges(self, size: int) -> tuple[Indices, Indices]:
+        firsts, ends = self.starts // size, -(-self.stops // size)
+        firsts[1:] = np.maximum(firsts[1:], ends[:-1])
+        return firsts, ends
+
+    def part(self) -> Part:
+        cells = _index(self.starts, self.stops)
+        lengths = self.stops - self.starts
+        if self.kept:
+            return Part(cells, None, _index(self.places, self.places + lengths))
+        if len(lengths) == 1:
+            place = int(self.places[0])
+            return Part(cells, np.array([0, lengths[0]]), slice(place, place + 1))
+        lasts = np.concatenate([self.places[1:] != self.places[:-1], [True]])
+        places = self.places[lasts]
+        return Part(
+            cells, np.concatenate([[0], lengths.cumsum()[lasts]]), _index(places, places + 1)
+        )
+
+
+Region = tuple[Runs, ...]
+Piece = tuple[Part, ...]
+
+
+def _expand(starts: Indices, stops: Indices) -> Indices:
+    lengths = stops - starts
+    return np.arange(lengths.sum()) + (stops - lengths.cumsum()).repeat(lengths)
+
+
+def _index(starts: Indices, stops: Indices) -> Index:
+    if len(starts) == 1 or (starts[1:] == stops[:-1]).all():
+        return slice(int(starts[0]), int(stops[-1]))
+    return _expand(starts, stops)
+
+
+def listed(index: Index) -> Indices:
+    return np.arange(index.start, index.stop) if isinstance(index, slice) else index
+
+
+def outer(indexes: Sequence[Index]) -> tuple[Any, ...]:
+    """A NumPy index for the product of one index per axis."""
+    if sum(not isinstance(index, slice) for index in indexes) < 2:
+        return tuple(indexes)
+    return np.ix_(*map(listed, indexes))
+
+
+def read_outer(stored: StoredArray, indexes: Sequence[Index]) -> NDArray[Any]:
+    if len(box := [index for index in indexes if isinstance(index, slice)]) == len(indexes):
+        return read(stored, box_request(tuple(box)))
+    return read(stored, selection_request(select(tuple(indexes), stored.geometry.shape, "outer")))
+
+
+def clip(region: Region, box: Box) -> Region:
+    return tuple(runs.clip(span) for runs, span in zip(region, box, strict=True))
+
+
+def is_empty(region: Region) -> bool:
+    return not all(len(runs.starts) for runs in region)
+
+
+def count_chunks(region: Region, chunks: Shape) -> int:
+    return math.prod(map(Runs.count_touched, region, chunks))
+
+
+def piece_shape(region: Region, chunks: Shape, cells: int) -> Shape:
+    """Whole chunks, at least one, that hold about `cells` of the region. Last axes fill first."""
+    count, shape = max(1, cells // math.prod(chunks)), list(chunks)
+    for axis in reversed(range(len(region))):
+        touched = region[axis].count_touched(chunks[axis])
+        shape[axis] *= count if count < touched else int(region[axis].stops[-1]) // chunks[axis] + 1
+        count = max(1, count // touched)
+    return tuple(shape)
+
+
+def pieces(region: Region, shape: Shape) -> Iterator[Piece]:
+    """The region cut along a grid."""
+    parts = (
+        [runs.clip(slice(n * size, (n + 1) * size)).part() for n in runs.touched(size).tolist()]
+        for runs, size in zip(region, shape, strict=True)
+    )
+    return itertools.product(*parts)
+
+
+def boxes_of(mask: NDArray[np.bool_]) -> Iterator[Box]:
+    """A few boxes that hold each true cell once, and no other."""
+    if not mask.any():
+        return
+    if not mask.ndim:
+        yield ()
+        return
+    rows = mask.reshape(len(mask), -1)
+    changes = np.flatnonzero((rows[1:] != rows[:-1]).any(axis=1)) + 1
+    for start, stop in itertools.pairwise([0, *changes.tolist(), len(mask)]):
+        yield from ((slice(start, stop), *rest) for rest in boxes_of(mask[start]))
