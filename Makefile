@@ -23,6 +23,9 @@ lint: $(VENV)/with-lint
 bench: $(VENV)/with-bench
 	$(BIN)/python -m bench $(NAMES)
 
+fuzz: $(VENV)/with-test
+	$(BIN)/python fuzz/run.py $(FUZZ)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 

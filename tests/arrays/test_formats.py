@@ -149,6 +149,14 @@ def test_text_times_and_records(path, dtype):
     assert_array_equal(zarr.open_array(path)[...], expected)
 
 
+@pytest.mark.filterwarnings("ignore:Numcodecs codecs")
+def test_a_codec_that_only_zarr_python_has(path):
+    expected = counting((5, 7))
+    array = stored(path, expected, chunks=(2, 3), compressors={"name": "numcodecs.bz2"})
+    array[1, ::2] = expected[1, ::2] = -1
+    assert_array_equal(zarr.open_array(path)[...], expected)
+
+
 @pytest.mark.parametrize("shards", [None, "auto"])
 def test_an_array_without_axes(path, shards):
     array = sw.create_array(path, shape=(), dtype="f4", shards=shards)

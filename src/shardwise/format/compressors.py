@@ -67,7 +67,9 @@ def _codec(compressor: Any, dtype: np.dtype[Any]) -> Document | None:
         # zarr-python's codec says 1 until it meets an array, which would turn shuffling off.
         if settings.get("typesize", 1) == 1:
             settings["typesize"] = dtype.itemsize if dtype.itemsize < 256 else 1
-    return {"name": name, "configuration": settings} if settings else {"name": name}
+    # zarr-python wants a configuration for numcodecs' codecs, even an empty one.
+    is_bare = not settings and not name.startswith("numcodecs.")
+    return {"name": name} if is_bare else {"name": name, "configuration": settings}
 
 
 def _from_text(text: str) -> Document | None:

@@ -2,6 +2,9 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 static const int64_t KEPT_BYTES = 32 << 20;
 
@@ -34,6 +37,12 @@ uint8_t *sw_borrow(sw_buffer which, int64_t size) {
         scratch->buffer[which] = aligned_alloc(64, capacity);
         scratch->capacity[which] = scratch->buffer[which] ? capacity : 0;
     }
+#ifdef __SANITIZE_ADDRESS__ /* A buffer's spare capacity would hide a small overrun. */
+    if (scratch->buffer[which]) {
+        ASAN_POISON_MEMORY_REGION(scratch->buffer[which], scratch->capacity[which]);
+        ASAN_UNPOISON_MEMORY_REGION(scratch->buffer[which], size);
+    }
+#endif
     return scratch->buffer[which];
 }
 
