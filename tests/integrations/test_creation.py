@@ -43,6 +43,12 @@ def in_wrapped_store(folder):
     return zarr.open_array(zarr.storage.WrapperStore(zarr.storage.LocalStore(folder / "in.zarr")))
 
 
+def in_global(folder):
+    namespace = {"source": stored(folder / "in.zarr", VALUES)}
+    read = eval("lambda _: (lambda: source[...])()", namespace)
+    return da.zeros(VALUES.shape).map_blocks(read, dtype="u2")
+
+
 def in_closure(folder):
     source = stored(folder / "in.zarr", VALUES)
     return da.zeros(VALUES.shape).map_blocks(lambda _: source[...], dtype="u2")
@@ -60,6 +66,7 @@ SOURCES = {
     "dask over zarr": lambda folder: da.from_zarr(SOURCES["zarr"](folder)) + 0,
     "dask over ours": lambda folder: sw.to_dask(stored(folder / "in.zarr", VALUES)).rechunk(3),
     "dask over a file's name": by_name,
+    "dask over a global": in_global,
     "dask over a closure": in_closure,
 }
 

@@ -22,6 +22,7 @@ from shardwise.stores.base import Access, Store
 _DEAD_ENDS = (type, types.ModuleType, types.FrameType)
 _LIBRARY_FOLDERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    "<frozen",
     os.path.dirname(os.path.dirname(__file__)),
 )
 _MAX_PATH_LENGTH = 4096
@@ -90,9 +91,17 @@ def _referents(value: Any) -> Iterable[Any]:
     if library_of(value) == "h5py" and hasattr(value, "file"):
         return [os.path.abspath(value.file.filename)] if value else []
     if isinstance(value, types.FunctionType):
-        code = value.__code__
+        held = [value.__closure__, value.__defaults__, value.__kwdefaults__]
         # A library's globals hold its caches of whatever else the program has opened.
-        names = [] if code.co_filename.startswith(_LIBRARY_FOLDERS) else code.co_names
-        held = [value.__closure__, value.__defaults__, value.__kwdefaults__, code.co_consts]
-        return [*held, *map(value.__globals__.get, names)]
+        if value.__code__.co_filename.startswith(_LIBRARY_FOLDERS):
+            return held
+        return [*held, *_mentioned(value.__code__, value.__globals__)]
     return gc.get_referents(value)
+
+
+def _mentioned(code: types.CodeType, namespace: dict[str, Any]) -> Iterator[Any]:
+    """The globals and constants of a function, and of those within it."""
+    yield from map(namespace.get, code.co_names)
+    for constant in code.co_consts:
+        is_code = isinstance(constant, types.CodeType)
+        yield from _mentioned(constant, namespace) if is_code else [constant]
