@@ -69,9 +69,9 @@ def image_group(store: Store, given: Any, check: Callable[[Dataset], object]) ->
 
 def finish_move(store: Store) -> None:
     """End the move of a bare array that was cut short between its two steps."""
-    if isinstance(store, LocalStore) and not os.path.exists(store.root):
-        if find_node(_moving_folder(store).child("0")):
-            move_tree(_moving_folder(store), store)
+    is_gone = isinstance(store, LocalStore) and not os.path.exists(store.root)
+    if is_gone and find_node(_moving_folder(store).child("0")):
+        move_tree(_moving_folder(store), store)
 
 
 def image_above(group: Store) -> Owner | None:

@@ -171,10 +171,9 @@ def _replace_levels(
     method = _method(dataset.arrays[parent], is_label, where)
     attributes = dataset.groups[path] = copy.deepcopy(dataset.groups[path])
     multiscale, *others = ome.multiscales_of(attributes)
-    shared = {str(level["path"]) for other in others for level in other["datasets"]}
-    for old in image.levels[1:]:
-        if old.path not in shared:
-            dataset.arrays.pop(_level_path(path, old), None)
+    shared = {name for other in others for name in ome.level_paths(other)}
+    for old in set(ome.level_paths(multiscale)[1:]) - shared:
+        dataset.arrays.pop(normpath(join(path, old)), None)
 
     first = multiscale["datasets"][0]
     level, multiscale["datasets"] = ome.read_level(first, len(shape)), [first]

@@ -1,5 +1,7 @@
 """Add coarser levels to images where they lie."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -77,21 +79,25 @@ def build_pyramid(
         store = open_store(image, Access(True, fsync, locking), storage_options)
     store.check_writable()
     finish_move(store)
-    root = image_group(store, image, lambda bare: with_levels(bare, levels, coarsen))
 
+    def planned(group: Store, dataset: Dataset) -> tuple[Dataset, Dataset]:
+        owner = image_above(group)
+        old = as_images(dataset, labels, owner)
+        follows = levels_like(owner.image) if owner and levels == "auto" else None
+        return old, with_levels(old, *(follows or (levels, coarsen)))
+
+    root = image_group(store, image, lambda bare: planned(store, with_levels(bare, 1, 1)))
     unfinished: list[Store] = []
 
     def is_unfinished(folder: Store) -> bool:
         found = read_document(folder, JOURNAL_KEY)
-        unfinished.extend([folder] if found and found[0] == _UNFINISHED_LEVEL else [])
+        if found and found[0] == _UNFINISHED_LEVEL:
+            unfinished.append(folder)
         return folder in unfinished
 
-    owner = image_above(root)
-    old = as_images(open_hierarchy(root, is_unfinished), labels, owner)
-    if owner and levels == "auto":
-        levels, coarsen = levels_like(owner.image)
-    _build(root, old, with_levels(old, levels, coarsen), unfinished, job)
-    if owner:
+    old, new = planned(root, open_hierarchy(root, is_unfinished))
+    _build(root, old, new, unfinished, job)
+    if image_above(root):
         list_label(root)
     return Group(root, read_node(root))
 
@@ -175,23 +181,34 @@ def _make_room(root: Store, old: Dataset, wanted: list[Store], doomed: list[Stor
     _describe(root, with_levels(old, 1, 1))
     for folder in doomed:
         withdraw_node(folder)
-        folder.clear(keep=JOURNAL_KEY)
+        folder.clear(keep=JOURNAL_KEY)  # The mark goes last.
         remove_tree(folder)
     for folder in wanted:
         folder.put(JOURNAL_KEY, mark)
 
 
 def _describe(root: Store, dataset: Dataset) -> None:
-    """Store the OME attributes and the dimension names, wherever they have changed."""
+    """Store the OME keys and the dimension names, wherever they have changed."""
     for path, attributes in dataset.groups.items():
         if "ome" in attributes:
-            create_node(root.child(path), group_document(attributes))
-            _update(root.child(path), {"attributes": attributes})
+            create_node(root.child(path), group_document())
+            _update(root.child(path), functools.partial(_with_ome, attributes))
     for path, node in dataset.arrays.items():
         if node.dimension_names:
-            _update(root.child(path), {"dimension_names": list(node.dimension_names)})
+            _update(root.child(path), functools.partial(_with_names, node.dimension_names))
 
 
-def _update(store: Store, fields: Document) -> None:
-    if (document := read_node(store)) | fields != document:
-        update_node(store, lambda current: current | fields)
+def _with_ome(attributes: Document, group: Document) -> Document:
+    """Attributes that others have set while the job ran stay."""
+    moved = attributes["ome"].keys() - attributes.keys()  # From where OME-Zarr 0.4 has them.
+    kept = {key: v for key, v in (group.get("attributes") or {}).items() if key not in moved}
+    return group | {"attributes": kept | {"ome": attributes["ome"]}}
+
+
+def _with_names(names: tuple[str | None, ...], array: Document) -> Document:
+    return array | {"dimension_names": list(names)}
+
+
+def _update(store: Store, change: Callable[[Document], Document]) -> None:
+    if change(document := read_node(store)) != document:
+        update_node(store, change)

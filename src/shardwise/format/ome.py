@@ -11,6 +11,7 @@ from shardwise.format.documents import Document
 VERSION = "0.5"  # The one that we write.
 AXIS_ORDER = "tczyx"
 
+_SET_ASIDE = "unlisted_datasets"
 _AXIS_TYPES = {
     **dict.fromkeys(["t", "time"], "time"),
     **dict.fromkeys(["c", "channel"], "channel"),
@@ -93,6 +94,18 @@ def read_level(dataset: Document, rank: int, shared: Sequence[Document] = ()) ->
             scale = [a * b for a, b in zip(scale, factors, strict=True)]
             translation = [a * b + c for a, b, c in zip(translation, factors, shifts, strict=True)]
     return Level(str(dataset["path"]), tuple(scale), tuple(translation))
+
+
+def set_aside_levels(multiscale: Document, count: int) -> None:
+    """List only `count` levels, and keep the others' entries in the free-form "metadata"."""
+    levels, free = multiscale["datasets"], multiscale.get("metadata")
+    kept = free if isinstance(free, dict) else {"text": free} if free else {}
+    multiscale |= {"datasets": levels[:count], "metadata": kept | {_SET_ASIDE: levels[count:]}}
+
+
+def level_paths(multiscale: Document) -> list[str]:
+    """Those that are set aside too."""
+    return _paths(multiscale, "datasets") + _paths(multiscale.get("metadata"), _SET_ASIDE)
 
 
 def is_label(attributes: Mapping[str, Any]) -> bool:

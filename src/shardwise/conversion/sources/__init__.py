@@ -6,9 +6,9 @@ from typing import Any
 
 from shardwise.array import Array
 from shardwise.conversion.dataset import Dataset
-from shardwise.conversion.sources.files import is_plain, open_files
+from shardwise.conversion.sources.files import is_plain, names_a_data_file, open_files
 from shardwise.conversion.sources.hierarchy import open_hierarchy
-from shardwise.errors import ArgumentError
+from shardwise.errors import ArgumentError, NotFoundError
 from shardwise.group import Group, store_of
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access
@@ -22,7 +22,13 @@ def open_dataset(source: Any, storage_options: StorageOptions = None) -> Dataset
         if storage_options:
             raise ArgumentError("storage_options apply to URLs, and the source is local.")
         return open_files(source)
-    return open_hierarchy(open_store(source, Access(), storage_options))
+    store = open_store(source, Access(), storage_options)
+    try:
+        return open_hierarchy(store)
+    except NotFoundError as error:
+        if _is_local(source) or not names_a_data_file(str(store)):
+            raise
+        raise ArgumentError(f"Only Zarr is read from a URL. Download {store} first.") from error
 
 
 def _is_local(source: Any) -> bool:

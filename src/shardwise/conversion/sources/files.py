@@ -1,9 +1,11 @@
 """Sources that are not Zarr: one file, or the files of a folder, a glob or a list."""
 
 import glob
+import itertools
 import os
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -34,7 +36,6 @@ _SUFFIXES = {
     "NumPy": (".npy",),
     "ZIP": (".zip", ".ozx"),
 }
-_KINDS = "Zarr, TIFF, netCDF, HDF5 and .npy"
 
 
 def is_plain(source: str | os.PathLike[str]) -> bool:
@@ -48,6 +49,10 @@ def is_plain(source: str | os.PathLike[str]) -> bool:
     return glob.escape(str(path)) != str(path) and not any(map(Path.is_file, path.parents))
 
 
+def names_a_data_file(url: str) -> bool:
+    return _kind_by_suffix(Path(url)) not in (None, "ZIP")
+
+
 def open_files(source: Any) -> Dataset:
     if isinstance(source, list | tuple):
         return _open(_listed(source))
@@ -56,13 +61,22 @@ def open_files(source: Any) -> Dataset:
         return _open_folder(path)
     if path.exists():
         return _open([path])
-    if not (matches := _in_order(map(Path, glob.glob(str(path), recursive=True)))):
+    if not (matches := _in_order(map(Path, glob.glob(_pattern(path), recursive=True)))):
         raise NotFoundError(f"No file matches {source}.")
     if others := [match for match in matches if not _data_kind(match)]:
         if len(others) == len(matches):
             raise ArgumentError(f"{source} matches no TIFF, netCDF, HDF5 or .npy file.")
         _warn_of(others)
     return _open([match for match in matches if _data_kind(match)])
+
+
+def _pattern(path: Path) -> str:
+    """Folders that exist are meant as they are spelled, and an extension in either case."""
+    folder = next(parent for parent in path.parents if parent.is_dir())
+    suffix = "" if "[" in path.suffix else path.suffix
+    either = "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in suffix)
+    rest = str(path.relative_to(folder)).removesuffix(suffix)
+    return os.path.join(glob.escape(str(folder)), rest + either)
 
 
 def _open_folder(folder: Path) -> Dataset:
@@ -78,10 +92,13 @@ def _open_folder(folder: Path) -> Dataset:
 def _open(paths: list[Path], folder: Path | None = None) -> Dataset:
     kinds = {_data_kind(path): path for path in reversed(paths)}
     if None in kinds:
-        raise ArgumentError(f"Cannot convert {kinds[None]}: shardwise reads {_KINDS}.")
+        raise ArgumentError(
+            f"Cannot convert {kinds[None]}: shardwise reads Zarr, TIFF, netCDF, HDF5 and .npy."
+        )
     if len(kinds) > 1:
         found = " and ".join(f"{kind} ({path})" for kind, path in kinds.items())
         raise ArgumentError(f"The source mixes {found}. Pick one kind with a glob such as '*.tif'.")
+    _warn_of_gap(paths)
     dataset = _read(next(iter(kinds)), [os.path.abspath(path) for path in paths])
     places = tuple(open_store(place, Access()) for place in ([folder] if folder else paths))
     return replace(dataset, places=places + dataset.places)
@@ -121,7 +138,7 @@ def _listing(folder: Path) -> list[Path]:
     return _in_order(folder.iterdir())
 
 
-def _in_order(paths: Any) -> list[Path]:
+def _in_order(paths: Iterable[Path]) -> list[Path]:
     from natsort import natsorted, ns
 
     wanted = sorted(path for path in paths if not is_stray(path.name))
@@ -135,14 +152,25 @@ def _data_kind(path: Path) -> str | None:
 def _kind(path: Path) -> str | None:
     if path.is_dir():
         return None
-    for kind, suffixes in _SUFFIXES.items():
-        if path.suffix.lower() in suffixes:
-            return kind
-    if not path.is_file():
-        return None
+    if (named := _kind_by_suffix(path)) or not path.is_file():
+        return named
     with path.open("rb") as file:
         start = file.read(8)
     return next((kind for kind, marks in _SIGNATURES.items() if start.startswith(marks)), None)
+
+
+def _kind_by_suffix(path: Path) -> str | None:
+    return next((kind for kind, ends in _SUFFIXES.items() if path.suffix.lower() in ends), None)
+
+
+def _warn_of_gap(paths: list[Path]) -> None:
+    """A lost plane would shift all later ones. Dates skip too, but by more, and are left alone."""
+    numbers = [[int(n) for n in re.findall(r"[0-9]{1,18}", path.stem)] for path in paths]
+    counters = [column for column in zip(*numbers, strict=False) if len(set(column)) > 1]
+    steps = [b - a for a, b in itertools.pairwise(counters[0])] if len(counters) == 1 else []
+    if 1 in steps and (gaps := [n for n, step in enumerate(steps) if 1 < step < 70]):
+        before, after = paths[gaps[0]].name, paths[gaps[0] + 1].name
+        warnings.warn(f"A file may be missing between {before} and {after}.", stacklevel=2)
 
 
 def _warn_of(paths: list[Path]) -> None:

@@ -128,7 +128,7 @@ class _BlindWalk(_Walk):
 def _ome_members(store: Store, group: Document) -> Iterator[str]:
     attributes = group.get("attributes") or {}
     for multiscale in ome.multiscales_of(attributes):
-        yield from ("labels", *(str(level["path"]) for level in multiscale["datasets"]))
+        yield from ("labels", *ome.level_paths(multiscale))
     yield from (*ome.label_paths(attributes), *ome.well_paths(attributes))
     yield from ome.field_paths(attributes)
     if "bioformats2raw.layout" in ome.ome_of(attributes):

@@ -127,7 +127,7 @@ def _join(files: list[Contents], name: str, parts: list[Variable], dimension: st
     for file, part in zip(files[1:], parts[1:], strict=True):
         if odd := [fact for fact, value in facts(part).items() if value != expected[fact]]:
             raise ArgumentError(
-                f"Cannot join {file.path} to {files[0].path} along {dimension or 'the first axis'}: "
+                f"Cannot join {file.path} to {files[0].path} along {dimension or 'axis 0'}: "
                 f"they differ in the {odd[0]} of {name!r}."
             )
     return first if axis is None else replace(first, cells=Joined([p.cells for p in parts], axis))

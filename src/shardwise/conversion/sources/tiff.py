@@ -66,6 +66,10 @@ def _read_file(path: str) -> tuple[list[_Series], Document]:
             found.append(_Series(path, [planes, *coarser], letters, calibration, series.name))
         if not found:
             raise CorruptDataError(f"{path} holds no image. It may be cut short.")
+        # tifffile's own writer starts a series for each plane that is appended.
+        is_appended = file.is_shaped and not any(series.name for series in found)
+        if is_appended and len(found) > 1 and len(set(map(_summary, found))) == 1:
+            found = [_stacked(found)]
         return found, description_of(file)
 
 

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 from xml.etree import ElementTree
 
+import tifffile
+
+from shardwise.conversion.sources.variables import json_attributes
 from shardwise.format.documents import Document
 
 _SPELLINGS = {
@@ -28,6 +31,7 @@ _SPELLINGS = {
 _UNITS = {short: unit for unit, shorts in _SPELLINGS.items() for short in (unit, *shorts)}
 _MICROMETERS_PER_RESOLUTION_UNIT = {2: 25_400, 3: 10_000, 4: 1_000, 5: 1}
 _SCREEN_RESOLUTIONS = (1, 72, 96)  # What programs write when they know of none.
+_COLORED = (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
 _RGB = [
     {"label": "red", "color": "FF0000"},
     {"label": "green", "color": "00FF00"},
@@ -48,7 +52,7 @@ def calibration_of(file: Any, number: int) -> Calibration:
     """Of one series in a file."""
     series = file.series[number]
     page = series.keyframe
-    channels = _RGB[: page.samplesperpixel] if page.photometric in (2, 6) else []
+    channels = _RGB[: page.samplesperpixel] if page.photometric in _COLORED else []
     if series.kind == "ome":
         images = _ome_images(file.ome_metadata)
         if len(images) != len(file.series):  # Those without pixels are no series.
@@ -61,12 +65,15 @@ def calibration_of(file: Any, number: int) -> Calibration:
 
 
 def description_of(file: Any) -> Document:
-    """All that the file says in words, to keep as attributes."""
+    """What the file says beyond its pixels and their size, to keep as attributes."""
     page = file.pages.first
     texts = {"description": page.description, "software": page.software}
     if file.is_imagej:
         texts |= {key.lower(): file.imagej_metadata.get(key) for key in ("Info", "Labels")}
-    return {key: text for key, text in texts.items() if text}
+    if page.photometric == tifffile.PHOTOMETRIC.PALETTE and page.colormap is not None:
+        texts["colormap"] = page.colormap.tolist()
+    texts |= {"geotiff": page.geotiff_tags, "nodata": page.tags.valueof("GDAL_NODATA")}
+    return json_attributes({key: text for key, text in texts.items() if text})
 
 
 @functools.lru_cache(1)

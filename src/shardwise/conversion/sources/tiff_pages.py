@@ -36,7 +36,11 @@ _errors = ContextVar[list[str] | None]("errors", default=None)
 @contextmanager
 def strictly(where: str) -> Iterator[None]:
     """tifffile logs much damage and goes on, with zeros for what is lost. Raise instead."""
-    logging.getLogger("tifffile").addFilter(_note_error)
+    logger = logging.getLogger("tifffile")
+    logger.addFilter(_note_error)
+    if not logger.isEnabledFor(logging.ERROR):  # Its log is the only sign that it gives.
+        logger.disabled = False
+        logger.setLevel(logging.ERROR)
     errors: list[str] = []
     token = _errors.set(errors)
     try:

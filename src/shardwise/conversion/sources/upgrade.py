@@ -6,7 +6,7 @@ import re
 import warnings
 from collections import defaultdict
 from dataclasses import replace
-from posixpath import basename, join, normpath, split
+from posixpath import basename, dirname, join, normpath, split
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,9 @@ _UNTIDY = (KeyError, TypeError, ValueError, AttributeError, IndexError)
 def upgraded(dataset: Dataset) -> Dataset:
     upgrade = _Upgrade(dataset)
     groups = {path: upgrade.group(path) for path in dataset.groups}
+    for path, attributes in groups.items():
+        if basename(folder := dirname(path)) == "labels":
+            upgrade.match_levels(path, attributes, groups[dirname(folder)])
     for note, paths in upgrade.notes.items():
         more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
         warnings.warn(f"{join(str(dataset.places[0]), min(paths))}{more}: {note}.", stacklevel=2)
@@ -58,6 +61,21 @@ class _Upgrade:
         except _UNTIDY as error:
             self.notes[f"its OME metadata is not valid, and is kept so ({error!r})"].add(path)
         return attributes | {"ome": {"version": ome.VERSION} | keys} if keys else attributes
+
+    def match_levels(self, path: str, label: Document, image: Document) -> None:
+        """A label needs as many levels as its image."""
+        images = ome.multiscales_of(image)
+        if not images or ome.ome_of(label).get("version") != ome.VERSION:
+            return
+        count = len(images[0]["datasets"])
+        for multiscale in ome.multiscales_of(label):
+            if len(multiscale["datasets"]) < count:
+                self.notes["the label has fewer levels than its image; levels rebuilds both"].add(
+                    path
+                )
+            elif len(multiscale["datasets"]) > count:
+                self.notes["levels that its image lacks are kept, but no longer listed"].add(path)
+                ome.set_aside_levels(multiscale, count)
 
     def _is_image(self, path: str) -> bool:
         entries = ome.multiscales_of(self._groups[path])
