@@ -21,11 +21,13 @@ def run(folder):
     original, converted, archive = (folder / n for n in ("old.zarr", "new.zarr", "new.ozx"))
     levels = write_plate(original)
     sw.convert(original, converted, fsync=False, progress=False)
+    sw.convert(original, same_codec := folder / "lz4.zarr", compressors="keep", progress=False)
     sw.pack(converted, archive, fsync=False, progress=False)
     viewers = [
         ("zarr-python, the original", original, lambda: zarr.open_group(original, mode="r")),
         ("shardwise, the original", original, lambda: sw.open(original)),
         ("shardwise, converted", converted, lambda: sw.open(converted)),
+        ("shardwise, converted with the original's LZ4", same_codec, lambda: sw.open(same_codec)),
         ("shardwise, one ZIP", archive, lambda: sw.open(archive)),
         ("zarr-python, converted", converted, lambda: zarr.open_group(converted, mode="r")),
         (

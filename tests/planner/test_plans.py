@@ -128,6 +128,11 @@ def test_a_field_with_a_time_axis_serves_maps_and_series():
         assert decoded_cells(shape, read, chunks) < math.prod(shape) / 50
 
 
+def test_a_small_field_is_not_cut_into_chunks_that_would_slow_other_readers():
+    chunks = sw.plan_layout((240, 37, 49), "float32", dimension_names=("time", "y", "x")).chunks
+    assert 4 * math.prod(chunks) > 100_000
+
+
 def test_remote_storage_gets_larger_chunks_and_shards_that_fit_a_conditional_put():
     here, there = (
         sw.plan_layout(WELL, "uint16", reads=[(1, 1, 64, 64)], storage=kind)
@@ -206,6 +211,7 @@ def test_the_plan_prints_its_reasons_and_what_alignment_saves():
         ({"dimension_names": ["y"]}, "dimension_names"),
         ({"shape": (-1, 4)}, "shape"),
         ({"shape": (2,) * 33}, "limit is 32"),
+        ({"shape": (2**61,) * 32}, "chunks, the limit"),
         ({"dtype": "pixel"}, "pixel"),
     ],
 )

@@ -10,6 +10,7 @@ from typing import Any, Literal, SupportsIndex
 import numpy as np
 
 from shardwise.errors import ArgumentError
+from shardwise.format import limits
 from shardwise.format.axes import Names, PerAxis, per_axis
 from shardwise.format.costs import StorageKind, storage_named
 from shardwise.format.geometry import Geometry, Shape, ceil_div
@@ -100,6 +101,8 @@ def gather_needs(
     rank, itemsize, extent = len(shape), max(1, dtype.itemsize), extent_of(shape)
     if names is not None and (isinstance(names, str) or len(names) != rank):
         raise ArgumentError(f"dimension_names {names!r} is not one name for each of {rank} axes.")
+    if math.prod(filter(None, shape)) > limits.MAX_CHUNKS * limits.MAX_CHUNK_BYTES:
+        raise ArgumentError(f"shape {shape} takes over {limits.MAX_CHUNKS:,} chunks, the limit.")
 
     def given(value: Any, what: str) -> Lengths:
         return (None,) * rank if is_auto(value) else per_axis(value, rank, names, what)
@@ -107,8 +110,9 @@ def gather_needs(
     least = _MIN_CHUNK_BYTES
     if not (boxes := resolve_reads(reads, extent, names)):
         boxes = resolve_reads(likely_reads(shape, names), extent, names)
-        cells = min(_MIN_GUESSED_CHUNK_CELLS, max(math.prod(box.shape) for box in boxes))
-        least = max(least, min(_MIN_GUESSED_CHUNK_BYTES, cells * itemsize))
+        least = min(_MIN_GUESSED_CHUNK_BYTES, _MIN_GUESSED_CHUNK_CELLS * itemsize)
+        if len(boxes) == 1:  # A chunk larger than the view would only add other planes to it.
+            least = max(_MIN_CHUNK_BYTES, min(least, math.prod(boxes[0].shape) * itemsize))
     units = zip(given(writes, "writes"), extent, strict=True)
     needs = Needs(
         shape,

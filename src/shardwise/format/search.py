@@ -84,7 +84,7 @@ def rank_chunks(needs: Needs) -> tuple[Shape, ...]:
     least = needs.min_chunk_bytes / needs.itemsize
     most = max(needs.storage.max_chunk_bytes / needs.itemsize, 2 * least)
     # Lengths that are no powers of two rarely hit the least size, so somewhat less will do.
-    least *= 0.7
+    least *= 0.9
     path, seen = [_foot(ladders)], set()
     while steps := [step for step in _steps(path[-1], ladders) if math.prod(step) <= most]:
         seen.update(steps)
