@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import os
+import warnings
 
 import numpy as np
 import zarr
@@ -26,6 +28,7 @@ def remote_peers(url, boxes):
         return np.stack(list(threads.map(read, boxes)))
 
     contenders = {}
+    warnings.filterwarnings("ignore", "Successfully reconstructed a store")
     for name in peers.PIPELINES:
         array = peers.open_zarr(ObjectStore(source, read_only=True), name)
         contenders[f"{name}, threads"] = Contender(functools.partial(in_threads, array.__getitem__))
@@ -47,7 +50,10 @@ def remote_crops(folder):
     origins = random_origins(IMAGES.shape, CROP_2D, 64)
     values, boxes = store(folder, IMAGES), boxes_at(origins, CROP_2D)
     expected, held = np.stack([values[box] for box in boxes]), {}
-    with serving(folder, latency=0.02) as url, zarr.config.set({"async.concurrency": 64}):
+    # zarrs waits for each request on one of its threads, of which it would have one for each core.
+    os.environ["RAYON_NUM_THREADS"] = "64"
+    wide = zarr.config.set({"async.concurrency": 64, "threading.max_workers": 64})
+    with wide, serving(folder, latency=0.02) as url:
         # Like tensorstore, we begin each round with no index in the cache.
         ours = Contender(
             lambda: held["array"].read_crops(origins, CROP_2D),

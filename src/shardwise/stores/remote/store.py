@@ -32,7 +32,7 @@ _DELETE_BATCH = 1000
 class RemoteStore(Store):
     deletes_conditionally = False
     max_conditional_bytes = 1 << 30
-    concurrency = 32
+    concurrency = 64
 
     def __init__(self, connection: Connection, path: str, access: Access) -> None:
         self._connection, self._path, self.access = connection, path, access

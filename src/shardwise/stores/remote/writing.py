@@ -13,10 +13,10 @@ from typing import Any
 
 from shardwise.errors import StoreError
 from shardwise.stores.base import Conflict
-from shardwise.stores.local import TEMPORARY_SUFFIX
 from shardwise.stores.remote.client import PART_BYTES, Lineage, ObjectVersion
 from shardwise.stores.remote.connection import Connection
 from shardwise.stores.remote.failures import Absent, Unanswered, Unsupported
+from shardwise.stores.strays import TEMPORARY_SUFFIX
 
 # S3 allows 2 KB of user metadata, and each read of the object carries it.
 _LINEAGE_LENGTH = 48
