@@ -1,12 +1,16 @@
 """Against the real package. CAREamics' own stitching in memory gives the expected values."""
 
+import os
 import shutil
+import subprocess
+import sys
+import textwrap
 
 import numpy as np
 import pytest
 import zarr
 from careamics import CAREamist, ImageStackLoading
-from careamics.config import create_advanced_n2v_config
+from careamics.config import create_advanced_care_config, create_advanced_n2v_config
 from careamics.dataset.image_region_data import ImageRegionData
 from careamics.dataset.image_stack import ZarrImageStack
 from careamics.dataset.patching import TiledPatching
@@ -146,6 +150,58 @@ def test_each_well_of_a_plate_gets_its_own_prediction(careamist, nuclei, tmp_pat
         assert_allclose(result[f"B/{name}/0/0"][...], in_memory(careamist, values), rtol=1e-4)
         Image.from_zarr(zarr.open_group(tmp_path / f"result/B/{name}/0", mode="r"))
     HCS.from_zarr(zarr.open_group(tmp_path / "result", mode="r"))
+
+
+def test_a_3d_model_makes_channels_out_of_none(nuclei, tmp_path):
+    values = np.tile(nuclei[0], (2, 1, 1))
+    source = sw.create_array(
+        tmp_path / "source", data=values, chunks=8, shards=16, dimension_names=list("zyx")
+    )
+    truth = sw.create_array(tmp_path / "truth", data=np.stack([values, values // 2]))
+    config = create_advanced_care_config(
+        experiment_name="split",
+        data_type="custom",
+        axes="ZYX",
+        target_axes="CZYX",
+        n_channels_out=2,
+        patch_size=(8, 16, 16),
+        batch_size=2,
+        num_epochs=1,
+        num_steps=2,
+        num_workers=0,
+        model_params={"num_channels_init": 8, "depth": 2},
+        independent_channels=False,
+    )
+    model = CAREamist(config, work_dir=tmp_path, enable_progress_bar=False)
+    data = dict.fromkeys(["train_data", "val_data"], source)
+    data |= dict.fromkeys(["train_data_target", "val_data_target"], truth)
+    model.train(**data, loading=ImageStackLoading(load_stacks))
+    result = predict(model, source, tmp_path / "result", tile=(8, 32, 32), overlap=(4, 8, 8))
+    [expected], _ = model.predict(
+        values, data_type="array", tile_size=(8, 32, 32), tile_overlap=(4, 8, 8)
+    )
+    assert (result.dimension_names, result.shards) == (tuple("czyx"), (1, 16, 16, 16))
+    assert_array_equal(result[...], expected, strict=True)
+
+
+def test_two_processes_share_a_prediction(careamist, nuclei, tmp_path):
+    sw.create_group(tmp_path / "source").create_array("a/b", data=nuclei, chunks=16, shards=64)
+    script = tmp_path / "script.py"
+    script.write_text(
+        textwrap.dedent(f"""
+            from careamics import CAREamist
+            from lightning.pytorch import Trainer
+            from shardwise.careamics import predict
+
+            model = CAREamist(checkpoint_path="{careamist.get_checkpoints()[-1]}", work_dir=".")
+            model.trainer = Trainer(accelerator="cpu", devices=2, strategy="ddp", logger=False)
+            predict(model, "source", "result", tile=32, overlap=16)
+        """)
+    )
+    loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, script], cwd=tmp_path, env=os.environ | loopback, check=True)
+    result = zarr.open_group(tmp_path / "result", mode="r")["a/b"][...]
+    assert_allclose(result, in_memory(careamist, nuclei), rtol=1e-4)
 
 
 def test_the_writer_takes_tiles_in_any_order_and_flushes_itself(nuclei, tmp_path):

@@ -13,6 +13,8 @@ from bench.harness import OURS, Contender, Trial, workload
 from bench.workloads.reads import CROP_3D
 from shardwise.format.geometry import box_shape, intersect, relative_to, split_box, whole_box
 
+BATCHES, BATCH_SIZE = 20, 32
+
 
 def plane(height, width):
     return Layout((height, width), (128, 128), (2048, 2048), "blosc-lz4")
@@ -143,12 +145,12 @@ def map_tiles(folder):
     yield writing(folder / "target", layout, values + 1, writers)
 
 
-def loading(folder, batches, **settings):
-    """Peers are handed the origins that our loader draws without reuse."""
+def loading(folder, **settings):
+    """Peers are handed the origins that our loader draws without `settings`."""
     values, array = store(folder, volume(32, "blosc-zstd")), sw.open(folder)
 
-    def loader(**more):
-        return sw.CropLoader(array, CROP_3D, batch_size=32, batches=batches, **more)
+    def loader(batches=BATCHES, **more):
+        return sw.CropLoader(array, CROP_3D, batch_size=BATCH_SIZE, batches=batches, **more)
 
     def boxes(**more):
         return [boxes_at(origins, CROP_3D) for _, origins in loader(origins=True, **more)]
@@ -174,4 +176,4 @@ def loading(folder, batches, **settings):
 
 @workload("loader", first=1.15, goal=1.6)
 def loader(folder):
-    yield loading(folder, 20)
+    yield loading(folder)

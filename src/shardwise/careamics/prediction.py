@@ -87,9 +87,11 @@ def _lengths(value: PerAxis, names: list[str], what: str, least: int) -> Shape:
     return tuple(n or 0 for n in lengths)
 
 
-def _output_axes(axes: str, model_input: str, model_output: str | None) -> str:
+def _output_axes(axes: str, model_input: str, model_output: str | None) -> str | None:
     """The image's axes, and one for channels if the model makes several out of none."""
-    adds_channels = "C" in (model_output or "") and "C" not in model_input + axes
+    if model_output is None:
+        return None
+    adds_channels = "C" in model_output and "C" not in model_input + axes
     return "C" * adds_channels + axes
 
 

@@ -49,6 +49,12 @@ class ImageStack(ZarrImageStack):  # type: ignore[misc]
     def original_axes(self) -> str:
         return self._axes
 
+    def load(self) -> None:
+        """With `in_memory=False`, CAREamics loads and closes a custom stack like a file."""
+
+    def close(self) -> None:
+        """Nothing is held."""
+
     def extract_patch(
         self,
         sample_idx: int,

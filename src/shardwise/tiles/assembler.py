@@ -23,9 +23,9 @@ from shardwise.tiles.stash import Stash
 from shardwise.tiles.values import part_of
 
 # Enough chunks that Python's share of the work is small, and few enough to stay in a CPU's cache.
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 2 << 20
 # Complete blocks that may wait for each encoding thread before the caller has to.
-_BACKLOG = 8
+_BACKLOG = 4
 
 
 @dataclass
@@ -76,7 +76,7 @@ class Assembler:
         """The piece's values are copied, so the caller may reuse them."""
         for number, block_box, box in self._cut(piece.box):
             if self._owned is None or number in self._owned:
-                values = part_of(piece.values, piece.box, box).copy()
+                values = part_of(piece.values, piece.box, box)
                 with self._lock:
                     self._add(number, block_box, Piece(box, values, piece.tile))
 

@@ -17,11 +17,15 @@ from shardwise.format.shard_index import ABSENT, empty_index
 from shardwise.tiles.blending import Blend, Piece
 from shardwise.tiles.stash import Stash
 
+# The list of a canvas's boxes cannot spill, so it must stay short.
+_PIECES_PER_CANVAS = 128
+
 
 class Block:
-    """Pieces wait as they came, and are put together once, when they cover the block.
+    """Pieces wait in the stash, and are put together once, when they cover the block.
 
-    `blend` is None where the last write wins. Threads take turns to `add`; `encode` may run
+    Where the last write wins (`blend` is None) and there is room, the first pieces go straight to
+    their place on a *canvas*, which saves a copy. Threads take turns to `add`; `encode` may run
     beside them.
     """
 
@@ -32,6 +36,8 @@ class Block:
         self._lacking = blend.tiles_in(box) if blend else math.prod(self._shape)
         self._covered_bits: NDArray[np.uint8] | None = None
         self.complete = False
+        self._painted: list[Box] = []
+        self._canvas = None if blend else stash.pinned(self, self._shape, stored.metadata.dtype)
 
     @property
     def overlapped(self) -> bool:
@@ -39,8 +45,14 @@ class Block:
         return self._lacking < 0 or (self._lacking == 0 and not self.complete)
 
     def add(self, piece: Piece) -> bool:
-        """Whether this piece completes the block."""
-        self._stash.append((self, "late" if self.complete else "early"), piece, piece.values.nbytes)
+        """Copy a piece, and tell whether it completes the block."""
+        canvas = None if self.complete else self._canvas
+        if canvas is not None and len(self._painted) < _PIECES_PER_CANVAS:
+            canvas[relative_to(piece.box, self._box)] = piece.values
+            self._painted.append(piece.box)
+        else:
+            own = piece._replace(values=piece.values.copy())
+            self._stash.append((self, "late" if self.complete else "early"), own, own.values.nbytes)
         self._lacking -= 1 if self._blend else piece.values.size
         if self.complete or self._lacking > 0:
             return False
@@ -52,11 +64,11 @@ class Block:
         pieces = self._stash.items((self, "early"))
         if self._blend:
             values = self._blend.mix(self._box, pieces)
-        elif pieces[-1].box == self._box:
-            values = pieces[-1].values
         else:
-            values = self._paste(pieces, np.empty(self._shape, self._stored.metadata.dtype))
+            values = self._paste(pieces, self._canvas)
+        self._canvas, self._painted = None, []
         self._stash.drop((self, "early"))
+        self._stash.unpin(self)
         slots, lengths, parts = zip(*encode_box(self._stored, self._box, values, None), strict=True)
         data = b"".join(part for batch in parts for part in batch)
         encoded = Encoded(np.concatenate(slots), np.concatenate(lengths), [data])
@@ -77,6 +89,8 @@ class Block:
             yield encoded
 
     def forget(self) -> None:
+        self._canvas = None
+        self._stash.unpin(self)
         for kind in ("early", "encoded", "late"):
             self._stash.drop((self, kind))
 
@@ -95,7 +109,7 @@ class Block:
     def _partial_chunks(self, old: Shard | None) -> Iterator[Encoded]:
         pieces = self._stash.items((self, "early"))
         covered = self._coverage(pieces)
-        values = self._paste(pieces, np.empty(self._shape, self._stored.metadata.dtype))
+        values = self._paste(pieces, self._canvas)
         for chunk in split_box(self._box, self._stored.geometry.chunks):
             within = relative_to(chunk, self._box)
             if not covered[within].any():
@@ -106,11 +120,13 @@ class Block:
 
     def _coverage(self, pieces: list[Piece]) -> NDArray[np.bool]:
         covered = np.zeros(self._shape, bool)
-        for piece in pieces:
-            covered[relative_to(piece.box, self._box)] = True
+        for box in (*self._painted, *(piece.box for piece in pieces)):
+            covered[relative_to(box, self._box)] = True
         return covered
 
-    def _paste(self, pieces: list[Piece], values: NDArray[Any]) -> NDArray[Any]:
+    def _paste(self, pieces: list[Piece], values: NDArray[Any] | None) -> NDArray[Any]:
+        if values is None:
+            values = np.empty(self._shape, self._stored.metadata.dtype)
         for piece in pieces:
             values[relative_to(piece.box, self._box)] = piece.values
         return values

@@ -1,5 +1,6 @@
 """Things that wait to be written: in memory up to a limit, and past it in a temporary file."""
 
+import math
 import os
 import pickle
 import tempfile
@@ -9,7 +10,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shardwise.errors import StoreError
+from shardwise.format.geometry import Shape
 
 # What the Python objects around an item take.
 _ITEM_BYTES = 1000
@@ -32,6 +37,7 @@ class Stash:
         # The file is made of slots whose sizes are powers of two, so that freed ones fit again.
         self._free: defaultdict[int, list[int]] = defaultdict(list)
         self._end = 0
+        self._pinned: dict[Hashable, int] = {}
         self._lock = threading.Lock()
 
     @property
@@ -46,6 +52,20 @@ class Stash:
             self._nbytes += nbytes + _ITEM_BYTES
             while self._nbytes > self._limit:
                 self._spill(next(iter(self._held)))
+
+    def pinned(self, key: Hashable, shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any] | None:
+        """An array that counts until `unpin` and cannot spill, if half the room stays free."""
+        nbytes = math.prod(shape) * dtype.itemsize + _ITEM_BYTES
+        with self._lock:
+            if 2 * (self._nbytes + nbytes) > self._limit:
+                return None
+            self._pinned[key] = nbytes
+            self._nbytes += nbytes
+        return np.empty(shape, dtype)
+
+    def unpin(self, key: Hashable) -> None:
+        with self._lock:
+            self._nbytes -= self._pinned.pop(key, 0)
 
     def items(self, key: Hashable) -> list[Any]:
         """In the order of their arrival."""
