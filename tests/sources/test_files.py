@@ -44,6 +44,13 @@ def test_a_glob_matches_extensions_in_either_case(folder, out):
     assert_array_equal(sw.convert(f"{folder}/*.tif*", out)["0"][...], PLANES)
 
 
+def test_links_to_planes_go_by_their_own_names(folder, tmp_path, out):
+    (tmp_path / "links").mkdir()
+    for name, plane in [("a.tif", "plane 8.tiff"), ("b.tif", "plane 2.tiff")]:
+        (tmp_path / "links" / name).symlink_to(folder / plane)
+    assert_array_equal(sw.convert(tmp_path / "links", out)["0"][...], PLANES[[8, 2]])
+
+
 def test_notes_are_carried_and_subfolders_reported(folder, out):
     (folder / "notes.txt").write_text("40x")
     (folder / "thumbnails").mkdir()

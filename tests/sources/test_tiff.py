@@ -203,6 +203,20 @@ def test_a_damaged_strip_is_named_and_never_padded(tif, out, compression, logs, 
         sw.convert(tif, out)
 
 
+def test_tiles_that_a_sparse_file_leaves_out_are_zero(tif, out):
+    tiles = iter([counting((16, 16)), None])
+    tifffile.imwrite(tif, tiles, shape=(16, 32), dtype="u2", tile=(16, 16))
+    assert_array_equal(
+        sw.convert(tif, out)["0"][...], np.pad(counting((16, 16)), [(0, 0), (0, 16)])
+    )
+
+
+def test_a_palette_is_kept(tif, out):
+    colors = counting((3, 256))
+    tifffile.imwrite(tif, counting((4, 5), "u1"), colormap=colors)
+    assert sw.convert(tif, out).attrs["tiff"]["colormap"] == colors.tolist()
+
+
 def test_one_huge_uncompressed_plane_is_read_in_parts(tif, out):
     plane = tifffile.memmap(tif, shape=(16_000, 16_000), dtype="u2")  # 512 MB, and sparse on disk.
     plane[-1, -3:] = 1, 2, 3

@@ -36,7 +36,7 @@ def open_hierarchy(root: Store, skips: Callable[[Store], bool] = lambda _: False
             root.names()  # This raises, and says what can be done.
         warnings.warn(
             f"{root} cannot be listed, so only what its OME or consolidated metadata names is "
-            "converted.",
+            "found.",
             stacklevel=2,
         )
     arrays, groups = dict(sorted(walk.arrays.items())), dict(sorted(walk.groups.items()))

@@ -55,7 +55,7 @@ def is_time(attributes: Mapping[str, Any]) -> bool:
 
 
 def unpacked(variable: Variable) -> Unpacked:
-    attributes, kind = variable.attributes, variable.cells.dtype.kind
+    attributes, kind = variable.attributes, str(variable.cells.dtype.kind)
     marks = [mark for key in _MARKS for mark in np.ravel(attributes.get(key, []))]
     if kind in "iu":
         kind = {"true": "u", "false": "i"}.get(to_json(attributes.get("_Unsigned")), kind)

@@ -57,10 +57,11 @@ def _time_dimension(file: Contents) -> str | None:
     """None if the file is one moment, with no axis for it."""
     dimensions = [name for variable in file.variables.values() for name in variable.dimensions]
     timed = [v.dimensions[0] for v in file.variables.values() if _is_clock(v)]
+    coordinates = set(map(basename, file.variables))
     candidates = [
         *(name for name in dimensions if name and name.lower() == "time"),
         *(name for name in timed if name in file.unlimited),
-        *(name for name in timed if name in map(basename, file.variables)),
+        *(name for name in timed if name in coordinates),
         *(name for name in file.unlimited if name in dimensions),
     ]
     return candidates[0] if candidates else None

@@ -75,11 +75,6 @@ def _read_file(path: str) -> tuple[list[_Series], Document]:
 
 def _planes(series: Any, path: str) -> tuple[Planes, str]:
     """Without the axes of length 1."""
-    if series.kind == "ome" and (missing := sum(page is None for page in series)):
-        raise CorruptDataError(
-            f"{path}: {missing} of the {len(series)} planes that its OME-XML lists are missing. "
-            "Put all files of the set in one folder, under the names that they were written with."
-        )
     pages = pages_of(series)
     separate, depth, length, width, samples = series.keyframe.shaped
     axes = [(letter, n) for letter, n in zip(series.axes, series.shape, strict=True) if n != 1]
@@ -87,7 +82,7 @@ def _planes(series: Any, path: str) -> tuple[Planes, str]:
         if n != 1 and (not axes or axes.pop()[1] != n):
             raise MetadataError(f"{path}: the shape {series.shape} is no stack of its pages.")
     axes += [("S", samples)] if samples > 1 else []
-    table = np.stack(np.indices((len(pages), separate, depth, samples), np.int64), axis=-1)
+    table = np.moveaxis(np.indices((len(pages), separate, depth, samples), np.int64), 0, -1)
     if table.size != 4 * math.prod(n for _, n in axes):
         raise CorruptDataError(f"{path}: {len(pages)} pages do not fill the shape {series.shape}.")
     table = table.reshape(*(n for _, n in axes), 4)

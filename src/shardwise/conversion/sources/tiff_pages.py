@@ -116,7 +116,7 @@ class EncodedPage:
                 segment, number = block_box(coords, encoding.segment), ravel(coords, grid)
                 part = intersect(segment, box)
                 offset, size = self.extents[number].tolist()
-                if not offset or not size:
+                if not offset and not size:
                     out[relative_to(part, box)] = encoding.empty_value
                     continue
                 file.seek(offset)
@@ -139,6 +139,12 @@ def pages_of(series: Any) -> list[Page]:
         pages: list[Page] = [_raw_page(key, key, offset + n * key.nbytes) for n in range(count)]
         _check_size(pages[0].path, offset + count * key.nbytes)
         return pages
+    if missing := sum(page is None for page in series):
+        raise CorruptDataError(
+            f"{series.parent.filehandle.path}: {missing} of the {len(series)} planes that it lists "
+            "are missing. If it is one of a set of files, put all in one folder, under the names "
+            "that they were written with."
+        )
     encodings: dict[int, Encoding] = {}
     return [_page(page, encodings) for page in series]
 
