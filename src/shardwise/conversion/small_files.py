@@ -11,15 +11,12 @@ from numpy.typing import NDArray
 from shardwise.engine.plans import box_request
 from shardwise.engine.stored import StoredArray
 from shardwise.engine.threads import run_all
-from shardwise.errors import StoreError
 from shardwise.format.geometry import Box, c_strides
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.selection import Indices
 from shardwise.format.shard_index import ABSENT
 from shardwise.kernel import DamagedChunk
-from shardwise.kernel._files import read_files
 from shardwise.stores.base import Store
-from shardwise.stores.local import LocalStore
 
 # The uncompressed bytes of the files that are read at once.
 BATCH_BYTES = 2 << 20
@@ -58,15 +55,7 @@ def read_small_files(source: StoredArray, box: Box) -> NDArray[Any]:
 def fetch_files(source: StoredArray, numbers: Indices) -> tuple[memoryview, Indices]:
     """The bytes of some chunks one after another, and the length of each, which may be ABSENT."""
     store, metadata = source.store, source.metadata
-    if isinstance(store, LocalStore):
-        paths = _keys(metadata, numbers, f"{store.root}/")
-        try:
-            data, lengths = read_files(paths, len(paths) * (metadata.chunk_nbytes + 64))
-        except OSError as error:
-            message = f"Cannot read {error.filename}: {error.strerror}"
-            raise StoreError(error.errno, message) from error
-    else:
-        data, lengths = _fetch_each(store, _keys(metadata, numbers))
+    data, lengths = _fetch_each(store, _keys(metadata, numbers))
     for number in numbers[lengths == 0].tolist():
         source.load_shard(number)  # It names the damage.
     return data, lengths

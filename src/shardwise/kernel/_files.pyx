@@ -1,16 +1,25 @@
 # cython: language_level=3, boundscheck=False, wraparound=False
-"""Read many small files in one call. Python would take and drop the GIL four times for each."""
+"""Many small files in one call. Python would drop and take the GIL at every step of each."""
 
 from libc.errno cimport EINTR, EIO, ENOENT, ENOTDIR, errno
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport strlen
 from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_RDONLY, open as open_file
-from posix.stat cimport fstat, struct_stat
+from posix.stat cimport S_ISDIR, fstat, stat, struct_stat
 from posix.unistd cimport close, pread
 
 import os
 
 import numpy as np
+
+cdef extern from * nogil:
+    """
+    #ifdef __APPLE__
+    #define st_mtim st_mtimespec
+    #endif
+    #define modified_ns(s) ((s)->st_mtim.tv_sec * 1000000000LL + (s)->st_mtim.tv_nsec)
+    """
+    int64_t modified_ns(struct_stat *facts)
 
 cdef enum:
     ABSENT = -1
@@ -40,6 +49,22 @@ def read_files(list paths, int64_t expected_bytes):
         elif status and status != EINTR:
             raise OSError(status, os.strerror(status), paths[n])
     return memoryview(data)[:used], lengths
+
+
+def stat_files(list paths):
+    cdef bytes joined = os.fsencode("\0".join(paths))
+    cdef const char *path = joined
+    cdef struct_stat facts
+    cdef int64_t n
+    table = np.full((len(paths), 4), ABSENT, np.int64)
+    cdef int64_t[:, ::1] rows = table
+    with nogil:
+        for n in range(rows.shape[0]):
+            if not stat(path, &facts):
+                rows[n, 0], rows[n, 1] = S_ISDIR(facts.st_mode) != 0, facts.st_size
+                rows[n, 2], rows[n, 3] = modified_ns(&facts), <int64_t>facts.st_ino
+            path += strlen(path) + 1
+    return table
 
 
 cdef int read_file(const char *path, uint8_t *into, int64_t room, int64_t *size) noexcept nogil:
