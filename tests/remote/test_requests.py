@@ -41,7 +41,14 @@ def test_a_whole_shard_is_one_request(proxied_s3, array):
     assert proxied_s3.proxy.methods() == ["GET"] * 4
 
 
-@pytest.mark.parametrize("index", [np.s_[...], np.s_[2, 3], np.s_[3:13, 5], np.s_[:8, :9]])
+def test_half_of_a_small_shard_skips_the_index_once(proxied_s3, array):
+    for nbytes in (4 * (64 + 16) + 4, 2 * 64):
+        proxied_s3.proxy.reset()
+        assert_array_equal(array[:4, :8], VALUES[:4, :8])
+        assert (proxied_s3.proxy.methods(), proxied_s3.proxy.bytes_sent) == (["GET"], nbytes)
+
+
+@pytest.mark.parametrize("index", [np.s_[...], np.s_[2, 3], np.s_[3:13, 5], np.s_[:4, :9]])
 def test_explain_predicts_a_cold_read(proxied_s3, array, index):
     assert_array_equal(array[index], VALUES[index])
     cost = len(proxied_s3.proxy.requests), proxied_s3.proxy.bytes_sent

@@ -14,6 +14,8 @@ from shardwise.stores.base import Conflict
 
 # A shard of up to this many uncompressed bytes may be fetched in one piece.
 _WHOLE_SHARD_BYTES = 128 << 20
+# Half of a shard this small arrives in about the time of a request for its index.
+_SMALL_SHARD_BYTES = 16 << 20
 # What the shards that one read fetches in one piece may hold in memory, uncompressed.
 _DOWNLOAD_BYTES = 512 << 20
 _ATTEMPTS = 20
@@ -26,7 +28,7 @@ def fetch_plan(stored: StoredArray, coder: Coder, plan: Plan) -> None:
     workers = min(workers, stored.store.concurrency)
 
     def fetch_shard(span: tuple[int, int, int]) -> None:
-        whole = wants_whole_shard(stored, plan, *span)
+        whole = wants_whole_shard(stored, plan, *span, warm=bool(stored.cached_index(span[0])))
         if whole or not _by_ranges(stored, coder, plan, workers, *span):
             with room:
                 _in_one_piece(stored, coder, plan, *span)
@@ -34,16 +36,21 @@ def fetch_plan(stored: StoredArray, coder: Coder, plan: Plan) -> None:
     run_all(fetch_shard, plan.shards, stored.store.concurrency)
 
 
-def wants_whole_shard(stored: StoredArray, plan: Plan, number: int, first: int, last: int) -> bool:
-    """Whether one request for everything beats the index and ranges."""
+def wants_whole_shard(
+    stored: StoredArray, plan: Plan, number: int, first: int, last: int, *, warm: bool = False
+) -> bool:
+    """Whether one request for everything beats the index and ranges. `warm` has the index."""
     if stored.metadata.index is None or not stored.store.reads_ranges():
         return True
     shape = box_shape(stored.geometry.shard_box(number))
-    return (
-        stored.shard_nbytes <= _WHOLE_SHARD_BYTES
-        and last - first == math.prod(grid_shape(shape, stored.geometry.chunks))
-        and 2 * plan.cells(first, last) >= math.prod(shape)
-    )
+    chunk_share = (last - first) / math.prod(grid_shape(shape, stored.geometry.chunks))
+    if chunk_share < 1 / 2 or stored.shard_nbytes > _WHOLE_SHARD_BYTES:
+        return False
+    cell_share = plan.cells(first, last) / math.prod(shape)
+    if chunk_share == 1 and cell_share >= 1 / 2:
+        return True
+    is_small = stored.shard_nbytes <= _SMALL_SHARD_BYTES
+    return is_small and not warm and last - first > 1 and cell_share >= 1 / 8
 
 
 def _in_one_piece(
@@ -52,6 +59,7 @@ def _in_one_piece(
     stop_if_cancelled()
     if shard := stored.load_shard(number):
         shard.attach(plan, first, last)
+        stored.remember(number, shard)
     else:
         plan.locate(first, last, None)
     coder.decode(plan, first, last)

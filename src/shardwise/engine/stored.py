@@ -110,7 +110,7 @@ class StoredArray:
             self.forget(number)
             return None
         shard = Shard(self._index(number, found.data, found.size), found.size, found.version)
-        SHARDS.add((self.number, number), shard)
+        self.remember(number, shard)
         return shard
 
     def find_shard(self, number: int) -> Shard | None:
@@ -120,6 +120,10 @@ class StoredArray:
     def cached_index(self, number: int) -> Shard | None:
         """This may be out of date: use it only together with its version."""
         return SHARDS.get((self.number, number))
+
+    def remember(self, number: int, shard: Shard) -> None:
+        """Cache the index alone, in a store that has no files."""
+        SHARDS.add((self.number, number), Shard(shard.index, shard.size, shard.version))
 
     def forget(self, number: int) -> None:
         SHARDS.drop((self.number, number))
