@@ -15,17 +15,18 @@ from shardwise.engine.copy import copy_block
 from shardwise.engine.shards import Shard
 from shardwise.engine.stored import StoredArray
 from shardwise.engine.write import cover_of, shard_workers
-from shardwise.format.geometry import Box, Shape, box_shape, grid_shape, ravel
+from shardwise.format.geometry import Shape, box_shape, ceil_div, grid_shape, ravel
 from shardwise.kernel import thread_count
 from shardwise.tiles.blending import Blend, Piece
 from shardwise.tiles.blocks import Block
 from shardwise.tiles.stash import Stash
-from shardwise.tiles.values import part_of
 
 # Enough chunks that Python's share of the work is small, and few enough to stay in a CPU's cache.
 _BLOCK_BYTES = 2 << 20
 # Complete blocks that may wait for each encoding thread before the caller has to.
-_BACKLOG = 4
+_BACKLOG = 8
+# The kernel shares out the chunks of one block, so it takes few callers to keep it busy.
+_KERNEL_THREADS_PER_BLOCK = 2
 
 
 @dataclass
@@ -74,11 +75,15 @@ class Assembler:
 
     def add(self, piece: Piece) -> None:
         """The piece's values are copied, so the caller may reuse them."""
-        for number, block_box, box in self._cut(piece.box):
+        geometry = self._stored.geometry
+        axes = map(_cut_axis, piece.box, geometry.shape, geometry.shards, self._block)
+        for cuts in itertools.product(*axes):
+            shard, corner, stops, place, part = zip(*cuts, strict=True) if cuts else [()] * 5
+            number = ravel(shard, geometry.shard_grid)
             if self._owned is None or number in self._owned:
-                values = part_of(piece.values, piece.box, box)
+                values = piece.values[part] if part else piece.values
                 with self._lock:
-                    self._add(number, block_box, Piece(box, values, piece.tile))
+                    self._add(number, corner, stops, Piece(place, values, piece.tile))
 
     def close(self) -> None:
         """Commit what is left, and raise what failed. A blend needs all of a shard's tiles."""
@@ -100,20 +105,12 @@ class Assembler:
                 self._encoders.stop()
                 self._stash.close()
 
-    def _cut(self, box: Box) -> Iterator[tuple[int, Box, Box]]:
-        """For each block that holds a part of `box`: its shard, its own box, and that part."""
-        geometry = self._stored.geometry
-        axes = map(_cut_axis, box, geometry.shape, geometry.shards, self._block)
-        for cuts in itertools.product(*axes):
-            shard, block, part = zip(*cuts, strict=True) if cuts else ((), (), ())
-            yield ravel(shard, geometry.shard_grid), block, part
-
-    def _add(self, number: int, box: Box, piece: Piece) -> None:
+    def _add(self, number: int, corner: Shape, stops: Shape, piece: Piece) -> None:
         if (draft := self._drafts.get(number)) is None:
             blocks = grid_shape(box_shape(self._stored.geometry.shard_box(number)), self._block)
             draft = self._drafts[number] = _Draft(number, math.prod(blocks))
-        corner = tuple(part.start for part in box)
         if (block := draft.blocks.get(corner)) is None:
+            box = tuple(map(slice, corner, stops))
             block = draft.blocks[corner] = Block(self._stored, box, self._stash, self._blend)
         if block.add(piece):
             draft.encoding.append(self._encoders.submit(block.encode))
@@ -175,19 +172,23 @@ def _thread_counts(stored: StoredArray, memory: int) -> tuple[int, int]:
     block = 8 * max(_BLOCK_BYTES, stored.metadata.chunk_nbytes)
     commit = block if stored.store.has_files else 3 * stored.shard_nbytes + 1
     return (
-        max(1, min(thread_count(), memory // block)),
+        max(1, min(ceil_div(thread_count(), _KERNEL_THREADS_PER_BLOCK), memory // block)),
         max(1, min(shard_workers(stored), memory // commit)),
     )
 
 
 def _cut_axis(
     part: slice, length: int, shard: int, block: int
-) -> Iterator[tuple[int, slice, slice]]:
-    """Blocks start anew in each shard, since their length need not divide its."""
-    at = part.start
+) -> Iterator[tuple[int, int, int, slice, slice]]:
+    """For each block in `part`: its shard, its two ends, and the shared cells in it and in `part`.
+
+    Blocks start anew in each shard, since their length need not divide its.
+    """
+    first = at = part.start
     while at < part.stop:
         number, offset = divmod(at, shard)
         start = at - offset % block
         stop = min(start + block, (number + 1) * shard, length)
-        yield number, slice(start, stop), slice(at, min(stop, part.stop))
+        end = min(stop, part.stop)
+        yield number, start, stop, slice(at - start, end - start), slice(at - first, end - first)
         at = stop

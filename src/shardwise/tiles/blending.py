@@ -67,7 +67,7 @@ class Blend:
         return math.prod(map(len, map(AxisTiles.touching, self.grid.axes, box)))
 
     def mix(self, box: Box, pieces: Iterable[Piece]) -> NDArray[Any]:
-        """The box's cells, from the pieces of all tiles that touch it."""
+        """The box's cells, from the pieces of all its tiles, whose boxes count from its corner."""
         # Sums in one order have the same bits, however the tiles arrived.
         ordered = sorted(pieces, key=lambda piece: piece.tile)
         return self._largest(box, ordered) if self.name == "max" else self._average(box, ordered)
@@ -75,10 +75,9 @@ class Blend:
     def _largest(self, box: Box, pieces: list[Piece]) -> NDArray[Any]:
         cells = np.empty(box_shape(box), self._dtype)
         for piece in pieces:
-            cells[relative_to(piece.box, box)] = piece.values
+            cells[piece.box] = piece.values
         for piece in pieces:
-            part = part_of(cells, box, piece.box)
-            np.maximum(part, piece.values, out=part)
+            cells[piece.box] = np.maximum(cells[piece.box], piece.values)
         return cells
 
     def _average(self, box: Box, pieces: list[Piece]) -> NDArray[Any]:
@@ -86,11 +85,13 @@ class Blend:
         total = np.full(box_shape(box), -0.0, np.result_type(self._dtype, np.float64))
         for piece in pieces:
             shares = [
-                _shares(self.name, axis, number, part.start, part.stop)
-                for axis, number, part in zip(self.grid.axes, piece.tile, piece.box, strict=True)
+                _shares(self.name, axis, number, whole.start + part.start, whole.start + part.stop)
+                for axis, number, whole, part in zip(
+                    self.grid.axes, piece.tile, box, piece.box, strict=True
+                )
             ]
             weights = functools.reduce(np.multiply.outer, shares, np.ones(()))
-            total[relative_to(piece.box, box)] += weights * piece.values
+            total[piece.box] += weights * piece.values
         return rounded(total, self._dtype)
 
 

@@ -3,8 +3,6 @@
 import operator
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -76,9 +74,10 @@ class TileWriter:
         ):
             raise ArgumentError(f"The box {box} reaches outside the shards of this partition.")
         values = as_numpy(values) if hasattr(values, "detach") else values
-        values = broadcast(cast(values, self._stored.metadata.dtype), shape)
-        with self._writing():
-            self._assembler.add(Piece(cells, values.reshape(box_shape(cells))))
+        values = cast(values, self._stored.metadata.dtype)
+        if values.shape != shape or len(shape) < len(cells):
+            values = broadcast(values, shape).reshape(box_shape(cells))
+        self._write(Piece(cells, values))
 
     def add(self, tile: Tile, values: Any) -> None:
         """Write a tile of the tiling, given with its overlap."""
@@ -92,12 +91,7 @@ class TileWriter:
         ):
             raise ArgumentError(f"The writer's tiling has no {tile}.")
         piece = blend.piece(tile, as_numpy(values))
-        with self._writing():
-            with self._idle:
-                if self._added[tile.coords]:
-                    raise ArgumentError(f"The {tile} was added twice.")
-                self._added[tile.coords] = True
-            self._assembler.add(piece)
+        self._write(piece, tile)
 
     def close(self) -> None:
         """Commit what is left, and wait until all is stored."""
@@ -112,16 +106,19 @@ class TileWriter:
                     f"starting with {first}. The shards that they touch were left as they were."
                 )
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _write(self, piece: Piece, tile: Tile | None = None) -> None:
         if os.getpid() != self._process:
             raise ArgumentError("A TileWriter serves one process. Open one in each.")
         with self._idle:
             if self._closed:
                 raise ArgumentError(f"The TileWriter for {self._stored.store} is closed.")
+            if tile:
+                if self._added[tile.coords]:
+                    raise ArgumentError(f"The {tile} was added twice.")
+                self._added[tile.coords] = True
             self._writes += 1
         try:
-            yield
+            self._assembler.add(piece)
         finally:
             with self._idle:
                 self._writes -= 1
