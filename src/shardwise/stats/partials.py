@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from shardwise.kernel import _reduce
 from shardwise.stats.decoding import Decoding
 
 Statistic = Literal["sum", "mean", "count", "std", "min", "max"]
+STATISTICS: tuple[Statistic, ...] = get_args(Statistic)
 Floats = NDArray[np.float64]
 # Arrays of one shape, by the name of their field.
 Partial = dict[str, NDArray[Any]]

@@ -128,10 +128,19 @@ def outer(indexes: Sequence[Index]) -> tuple[Any, ...]:
     return np.ix_(*map(listed, indexes))
 
 
-def read_outer(stored: StoredArray, indexes: Sequence[Index]) -> NDArray[Any]:
+def read_outer(
+    stored: StoredArray, indexes: Sequence[Index], outermost: Sequence[int] = ()
+) -> NDArray[Any]:
+    """The product of one index per axis. In memory, the axes `outermost` come first."""
     if len(box := [index for index in indexes if isinstance(index, slice)]) == len(indexes):
-        return read(stored, box_request(tuple(box)))
-    return read(stored, selection_request(select(tuple(indexes), stored.geometry.shape, "outer")))
+        request = box_request(tuple(box))
+    else:
+        request = selection_request(select(tuple(indexes), stored.geometry.shape, "outer"))
+    if not outermost:
+        return read(stored, request)
+    order = [*outermost, *(axis for axis in range(len(indexes)) if axis not in outermost)]
+    out = np.empty([request.shape[axis] for axis in order], stored.metadata.dtype)
+    return read(stored, request, out.transpose(np.argsort(order)))
 
 
 def clip(region: Region, box: Box) -> Region:

@@ -65,7 +65,9 @@ class StatsGroup:
         rows = [n for n, name in enumerate(stored) if name in wanted]
         adjacent = rows[-1] - rows[0] == len(rows) - 1
         index = slice(rows[0], rows[-1] + 1) if adjacent else np.array(rows)
-        planes = read_outer(self.nodes(level), [index, *indexes])
+        # Nodes are merged along these axes, which is fastest in long rows.
+        outermost = [0, *(1 + axis for axis in level.axes)]
+        planes = read_outer(self.nodes(level), [index, *indexes], outermost)
         found = {stored[n]: plane for n, plane in zip(rows, planes, strict=True)}
         if np.isnan(found[mass].max()):
             raise self._incomplete(level.name)

@@ -31,8 +31,7 @@ def current_versions(stored: StoredArray, coords: Sequence[Indices] | None = Non
     store, grid = stored.store, stored.geometry.shard_grid
     coords = [np.arange(n) for n in grid] if coords is None else coords
     count, total = math.prod(map(len, coords)), math.prod(grid)
-    cost = total if store.has_files else _LISTING_COST * (1 + total // 1000)
-    if store.can_list and count >= cost:
+    if store.can_list and not store.has_files and count >= _LISTING_COST * (1 + total // 1000):
         listed = np.full(total, ABSENT, np.uint64)
         for number, entry in stored.stored_shards():
             listed[number] = _version(entry)

@@ -4,7 +4,7 @@
 
 /* Rows are added into a strip of accumulators that stays in the first-level cache. Each has its
  * own chain of additions, so the loop is vectorised without reordering any sum. */
-enum { STRIP = 512, LANES = 32 };
+enum { STRIP = 512, LANES = 32, AT_ONCE = 4 };
 
 #define INLINE static inline __attribute__((always_inline))
 
@@ -28,28 +28,68 @@ INLINE void start(variant v, double *a, double *b, int64_t width) {
     }
 }
 
+/* A mask, since compilers turn a condition into branches or masked stores, which are slow. */
+INLINE double unless_nan(double x, double term) {
+    union {
+        double number;
+        int64_t bits;
+    } result = {term};
+    result.bits &= -(int64_t)(x == x);
+    return result.number;
+}
+
 INLINE void take(variant v, const void *values, int64_t at, double weight, double *a, double *b) {
     double x = v.doubles ? ((const double *)values)[at] : ((const float *)values)[at];
     if (v.operation == SW_SUMS) {
-        double product = weight * x;
-        *a += x == x ? weight : 0;
-        *b += x == x ? product : 0;
+        *a += unless_nan(x, weight);
+        *b += unless_nan(x, weight * x);
     } else if (v.operation == SW_EXTREMES) {
         *a = x < *a ? x : *a;
         *b = x > *b ? x : *b;
     } else {
-        double square = weight * (x - *a) * (x - *a);
-        *b += x == x ? square : 0;
+        *b += unless_nan(x, weight * (x - *a) * (x - *a));
     }
 }
 
-INLINE void take_row(variant v, const void *restrict values, int64_t at, int64_t width,
-                     const double *restrict weights, bool weights_vary, double *restrict a,
-                     double *restrict b) {
-    if (weights_vary)
-        for (int64_t i = 0; i < width; i++) take(v, values, at + i, weights[i], a + i, b + i);
+/* Rows of `width` cells, which lie `stride` apart. Their weights lie `step` apart. */
+typedef struct {
+    const void *values;
+    int64_t at, width, stride;
+    const double *weights;
+    int64_t step;
+} rows;
+
+INLINE void take_some(variant v, rows r, int count, bool varying, double *restrict a,
+                      double *restrict b) {
+    double constant[AT_ONCE];
+    for (int n = 0; n < count; n++) constant[n] = r.weights[n * r.step];
+    for (int64_t i = 0; i < r.width; i++) {
+        double first = a[i], second = b[i];
+        for (int n = 0; n < count; n++) {
+            double weight = varying ? r.weights[n * r.step + i] : constant[n];
+            take(v, r.values, r.at + n * r.stride + i, weight, &first, &second);
+        }
+        a[i] = first, b[i] = second;
+    }
+}
+
+INLINE void take_all(variant v, rows r, int64_t count, bool varying, double *a, double *b) {
+    for (; count >= AT_ONCE; count -= AT_ONCE) {
+        take_some(v, r, AT_ONCE, varying, a, b);
+        r.at += AT_ONCE * r.stride, r.weights += AT_ONCE * r.step;
+    }
+    for (; count; count--) {
+        take_some(v, r, 1, varying, a, b);
+        r.at += r.stride, r.weights += r.step;
+    }
+}
+
+/* The weights are `varying` along each row, or else constant. */
+INLINE void take_rows(variant v, rows r, int64_t count, bool varying, double *a, double *b) {
+    if (varying)
+        take_all(v, r, count, true, a, b);
     else
-        for (int64_t i = 0; i < width; i++) take(v, values, at + i, *weights, a + i, b + i);
+        take_all(v, r, count, false, a, b);
 }
 
 /* A group whose cells follow each other is folded into rows of LANES cells. */
@@ -61,8 +101,9 @@ INLINE void reduce_run(variant v, const void *values, int64_t at, int64_t count,
     if (count >= 2 * LANES && (step == 0 || step == 1)) {
         double as[LANES], bs[LANES];
         for (int i = 0; i < LANES; i++) as[i] = first, bs[i] = second;
-        for (; done + LANES <= count; done += LANES)
-            take_row(v, values, at + done, LANES, weights + done * step, step, as, bs);
+        rows folded = {values, at, LANES, LANES, weights, LANES * step};
+        take_rows(v, folded, count / LANES, step, as, bs);
+        done = count / LANES * LANES;
         for (int i = 0; i < LANES; i++) {
             if (v.operation == SW_EXTREMES) {
                 first = as[i] < first ? as[i] : first;
@@ -79,22 +120,20 @@ INLINE void reduce_run(variant v, const void *values, int64_t at, int64_t count,
 
 INLINE void reduce_group(variant v, const sw_reduction *job, int64_t outer, int64_t group) {
     const int64_t inner = job->inner, *steps = job->weight_steps;
-    const int64_t rows = job->edges[group + 1] - job->edges[group];
+    const int64_t count = job->edges[group + 1] - job->edges[group];
     const int64_t at = (outer * job->length + job->edges[group]) * inner;
     const double *weights = job->weights + outer * steps[0] + job->edges[group] * steps[1];
     double *a = job->a + (outer * job->groups + group) * inner;
     double *b = job->b + (outer * job->groups + group) * inner;
     if (inner == 1) {
-        reduce_run(v, job->values, at, rows, weights, steps[1], a, b);
+        reduce_run(v, job->values, at, count, weights, steps[1], a, b);
         return;
     }
     for (int64_t column = 0; column < inner; column += STRIP) {
         int64_t width = inner - column < STRIP ? inner - column : STRIP;
         start(v, a + column, b + column, width);
-        for (int64_t row = 0; row < rows; row++)
-            take_row(v, job->values, at + row * inner + column, width,
-                     weights + row * steps[1] + column * steps[2], steps[2], a + column,
-                     b + column);
+        rows strip = {job->values, at + column, width, inner, weights + column * steps[2], steps[1]};
+        take_rows(v, strip, count, steps[2], a + column, b + column);
     }
 }
 

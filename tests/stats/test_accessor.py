@@ -1,0 +1,167 @@
+import numpy as np
+import pytest
+import xarray as xr
+from support.processes import run_python
+from support.stats import STATISTICS, build
+from xarray.testing import assert_allclose
+
+import shardwise as sw
+from shardwise.integrations.xarray_backend import Backend
+
+pytestmark = pytest.mark.filterwarnings("error:This DataArray", "error:.*has changed since")
+
+SPAN, SPACE = slice("2007-03", "2009-08"), ("latitude", "longitude")
+OPENERS = {
+    "zarr": {"engine": "zarr", "consolidated": False},
+    "zarr-dask": {"engine": "zarr", "consolidated": False, "chunks": {}},
+    "ours": {"engine": Backend},
+    "ours-dask": {"engine": Backend, "chunks": {}},
+}
+
+
+@pytest.fixture(params=OPENERS)
+def opened(request, ocean):
+    return xr.open_dataset(ocean, **OPENERS[request.param]).sst
+
+
+@pytest.fixture
+def sst(ocean):
+    return xr.open_zarr(ocean, consolidated=False).sst
+
+
+@pytest.fixture
+def exact(ostia):
+    return ostia.sst.astype(float)
+
+
+def assert_same(found, expected):
+    assert_allclose(found, expected, rtol=1e-12, atol=1e-11)
+
+
+def test_the_real_map_and_weighted_series_equal_xarrays(opened, exact):
+    found = opened.shardwise.mean("time", time=SPAN)
+    assert_same(found, exact.sel(time=SPAN).mean("time"))
+    assert (found.name, found.units, int(found.isnull().sum())) == ("sst", "K", 2055)
+    assert opened.shardwise.explain("time", time=SPAN).over == (("time",),)
+
+    box = {"latitude": slice(-4, 5), "longitude": slice(190, 280)}
+    weights = np.cos(np.deg2rad(exact.latitude.astype(float)))
+    expected = exact.sel(box).weighted(weights).mean(SPACE)
+    assert_same(opened.shardwise.mean(SPACE, weighted=True, **box), expected)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("statistic", STATISTICS)
+def test_each_statistic(sst, exact, statistic):
+    expected = getattr(exact.sel(time=SPAN, longitude=180), statistic)("time")
+    assert_same(getattr(sst.shardwise, statistic)("time", time=SPAN, longitude=180), expected)
+
+
+def test_seasons_bins_and_longitudes_around_the_globe(sst, exact):
+    winters = [slice(f"{year}-12", f"{year + 1}-02") for year in range(2006, 2010)]
+    expected = exact.sel(time=exact.time.dt.season == "DJF").mean("time")
+    assert_same(sst.shardwise.mean("time", time=winters), expected)
+
+    yearly = exact.sel(time=SPAN).resample(time="YS").mean(["time", *SPACE])
+    assert_same(sst.shardwise.mean(time=SPAN, bins={"time": "YS"}), yearly)
+    assert_same(
+        sst.shardwise.mean(time=SPAN, bins={"time": ["2007", "2008", "2009", "2010"]}), yearly
+    )
+
+    atlantic = exact.sel(longitude=(exact.longitude >= 330) | (exact.longitude <= 10)).mean(SPACE)
+    for span in (slice(330, 10), slice(-30, 10)):
+        assert_same(sst.shardwise.mean(SPACE, longitude=span), atlantic)
+
+
+def test_falling_latitudes_and_a_360_day_calendar(path):
+    time = xr.date_range("2000-01-01", periods=400, calendar="360_day", use_cftime=True)
+    coords = {"time": time, "lat": np.arange(80.0, -81, -20)}
+    rain = xr.DataArray(np.random.default_rng(0).random((400, 9)), coords, name="rain")
+    rain.to_zarr(path, encoding={"rain": {"chunks": (10, 9)}}, consolidated=False)
+    build(path / "rain", over="time", block=20)
+    stats, span = (
+        xr.open_zarr(path, consolidated=False).rain.shardwise,
+        slice("2000-02-30", "2001-01"),
+    )
+    expected = rain.sel(time=span, lat=slice(45, -5)).mean("time")
+    for latitudes in (slice(45, -5), slice(-5, 45)):
+        assert_same(stats.mean("time", time=span, lat=latitudes), expected)
+    assert_same(stats.mean("time", bins={"time": "MS"}), rain.resample(time="MS").mean())
+    bands = stats.mean(bins={"lat": [-20, 20, 80]})
+    assert_same(bands, xr.DataArray([rain[:, 4:6].mean(), rain[:, 1:4].mean()], {"lat": [-20, 20]}))
+
+
+def assigned(array):
+    array[0] = 0
+    return array
+
+
+CHANGES = {
+    "sliced": lambda a: a.isel(time=slice(5, None)),
+    "reversed": lambda a: a.isel(latitude=slice(None, None, -1)),
+    "rolled": lambda a: a.roll(longitude=100),
+    "transposed": lambda a: a.transpose(),
+    "shifted": lambda a: a - 273,
+    "replaced": lambda a: a.copy(data=np.ones(a.shape)),
+    "assigned": assigned,
+    "loaded and assigned": lambda a: assigned(a.load()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_changed_array_gets_its_own_answer(opened, ostia, change):
+    changed, expected = change(opened), change(ostia.sst.copy()).astype(float)
+    with pytest.warns(UserWarning, match="xarray computes the answer"):
+        assert_same(changed.shardwise.mean("time"), expected.mean("time"))
+    with pytest.raises(ValueError, match="nor do their weights"):
+        changed.shardwise.mean(weighted=True)
+
+
+def test_bins_of_a_changed_array(sst, exact):
+    with pytest.warns(UserWarning, match="xarray computes the answer"):
+        found = (sst * 2).shardwise.max("longitude", time=SPAN, bins={"time": "YS"})
+    assert_same(found, 2 * exact.sel(time=SPAN).resample(time="YS").max(["time", "longitude"]))
+
+
+def test_an_undecoded_array_is_not_answered_with_decoded_sums(ocean):
+    raw = xr.open_zarr(ocean, mask_and_scale=False, consolidated=False).sst.drop_attrs()
+    with pytest.warns(UserWarning, match="xarray computes the answer"):
+        assert raw.shardwise.max() == np.float32(1e20)
+
+
+def test_an_array_that_grew_after_opening_is_answered_as_it_was_opened(path, tmp_path):
+    xr.Dataset({"v": ("t", np.arange(8.0))}).to_zarr(path, consolidated=False)
+    opened = xr.open_zarr(path, consolidated=False).v
+    sw.open(path / "v", "r+").append([100.0])
+    build(path / "v", over="t", location=tmp_path / "stats")
+    assert opened.shardwise(location=tmp_path / "stats").mean() == 3.5
+
+
+@pytest.mark.parametrize(
+    ("query", "message"),
+    [
+        ({"time": slice("2020", "2021")}, "2020 to 2021 on time, which runs from 2006-04-16"),
+        ({"time": "1999-01-01"}, "1999-01-01 on time"),
+        ({"time": slice("2009", "2007")}, "2009 to 2007 on time"),
+        ({"time": slice("2007-02-30", None)}, "2007-02-30 to the end"),
+        ({"latitude": slice(40, 50)}, "40 to 50 on latitude"),
+        ({"dim": "depth"}, "no dimension 'depth'"),
+        ({"bins": {"time": "often"}}, "cannot cut time by 'often'"),
+    ],
+)
+def test_bad_labels(sst, query, message):
+    with pytest.raises(sw.ShardwiseError, match=message):
+        sst.shardwise.mean(**query)
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import sys, shardwise; assert 'xarray' not in sys.modules; import xarray",
+        "import xarray, shardwise",
+    ],
+)
+def test_it_is_there_after_either_order_of_imports(imports):
+    assert (
+        run_python(f"{imports}; print(type(xarray.DataArray().shardwise).__name__)") == "Accessor\n"
+    )
