@@ -29,6 +29,7 @@ foreach name : ['blosc', 'boxes', 'bytes', 'codec', 'pieces', 'pool', 'scratch',
   sources += kernel / 'c' / name + '.c'
 endforeach
 py.extension_module('_chunks', sources, dependencies: [codecs, dependency('threads')], kwargs: settings)
+py.extension_module('_files', kernel / '_files.pyx', kwargs: settings)
 
 # Nothing reads floating-point exception flags. Saying so lets the compiler vectorise the loops
 # that skip NaN, and changes no result.
@@ -43,5 +44,5 @@ install_subdir(
   install_dir: py.get_install_dir(),
   install_tag: 'python-runtime',
   exclude_directories: ['kernel/c'],
-  exclude_files: ['kernel/_c.pxd', 'kernel/_chunks.pyx', 'kernel/_reduce.pyx'],
+  exclude_files: ['kernel/_c.pxd', 'kernel/_chunks.pyx', 'kernel/_files.pyx', 'kernel/_reduce.pyx'],
 )
