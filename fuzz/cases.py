@@ -125,7 +125,7 @@ def valid(random, folder):
     shutil.rmtree(folder / "data", ignore_errors=True)
     try:
         array = sw.create_array(
-            folder / "data",
+            folder / "data/array",
             data=values,
             chunks=chunks,
             shards=[length * random.randint(2, 3) for length in chunks],
@@ -137,6 +137,14 @@ def valid(random, folder):
             array[sel] = values[sel] = random.randrange(3)
             sel = selection(random, shape)
             assert_array_equal(array[sel], values[sel], strict=True)
+        corner, crop = [random.randrange(-3, length) for length in shape], [4] * len(shape)
+        window = tuple(slice(at + 3, at + 7) for at in corner)
+        expected = np.pad(values, 3, "edge")[window]
+        assert_array_equal(array.read_crops([corner], crop, pad="edge")[0], expected)
+        if values.dtype.kind != "c":
+            stats = sw.build_stats(array, over=[(0,)], keep=("mean", "std", "max"), fsync=False)
+            sel = slice(random.randrange(shape[0]), None)
+            assert_array_equal(stats.sum(sel, axis=0), values[sel].sum(axis=0))
     except sw.ShardwiseError as error:
         raise AssertionError("valid input was refused") from error
 

@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -140,3 +142,16 @@ def test_it_is_renewed_in_a_bucket(s3):
     zarr.consolidate_metadata(store := zarr.storage.ObjectStore(s3.obstore()))
     sw.open(f"{s3.url}/my data/a", "r+", storage_options=s3.options).append(VALUES)
     assert zarr.open_group(store, use_consolidated=True)["my data/a"].shape == (8, 6)
+
+
+def test_a_group_that_may_not_be_written_warns_and_the_append_is_whole(path, monkeypatch):
+    def forbidding(file, *arguments):
+        if file == f"{path}/zarr.json.__lock":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return os_open(file, *arguments)
+
+    array, os_open = sw.open(consolidated(path) / "a", "r+"), os.open
+    monkeypatch.setattr(os, "open", forbidding)
+    with pytest.warns(UserWarning, match="out of date for 'a'"):
+        array.append(VALUES)
+    assert_array_equal(sw.open(path / "a")[4:], VALUES)

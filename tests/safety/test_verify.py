@@ -210,3 +210,14 @@ def test_memory_does_not_grow_with_the_shard(path):
     stored(path, values, chunks=(64, 64, 64), shards=values.shape)
     code = "import sys, shardwise as sw; assert sw.verify(sys.argv[1], against=sys.argv[1])"
     assert peak_memory(code, path) < 200e6
+
+
+def test_levels_are_compared_unless_the_pyramid_was_rebuilt(tmp_path, path):
+    source = tmp_path / "source"
+    sw.convert(stored(tmp_path / "array", counting((40, 50))), source, levels=3)
+    sw.convert(source, path)
+    sw.open(path, "r+")["1"][0, 0] = -1
+    assert places(sw.verify(path, against=source).different) == [("1", None)]
+    sw.convert(source, path, levels=2, coarsen=3, overwrite=True)
+    report = sw.verify(path, against=source)
+    assert (report.ok, report.compared, report.skipped) == (True, 1, ["1", "2"])

@@ -25,6 +25,7 @@ class Report:
     damaged: list[Finding] = field(default_factory=list)
     different: list[Finding] = field(default_factory=list)
     leftovers: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # Levels of the source that were replaced.
     arrays: int = 0
     shards: int = 0
     chunks: int = 0
@@ -46,6 +47,11 @@ class Report:
             f"Checked {_count(self.chunks, 'chunk')} in {_count(self.shards, 'file')} "
             f"of {_count(self.arrays, 'array')}.",
         ]
+        if self.skipped:
+            lines.append(
+                f"Did not compare {_count(len(self.skipped), 'coarser level')} of the source, "
+                "since the pyramid was rebuilt."
+            )
         if self.compared:
             lines.append(f"Compared {_count(self.compared, 'array')} with the source.")
         elif self.unprotected:

@@ -20,7 +20,7 @@ from shardwise.engine.stored import StoredArray
 from shardwise.errors import MetadataError
 from shardwise.format.documents import Document, is_array, to_json
 from shardwise.format.metadata import parse_array
-from shardwise.format.ome import read_image
+from shardwise.format.ome import multiscales_of, read_image
 from shardwise.group import Group, store_of
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store
@@ -141,19 +141,29 @@ def _has_chunks(folder: Store) -> bool:
 
 def _compare(tree: _Tree, original: Dataset, damaged: set[str], report: Report) -> None:
     pairs: dict[str, tuple[Array, Cells]] = {}
-    for name, node in sorted(original.arrays.items()):
+    report.skipped = sorted(_replaced_levels(tree, original))
+    for name in sorted(original.arrays.keys() - report.skipped):
         path = _counterpart(tree, original, name)
         if path not in tree.arrays:
             report.different.append(Finding(path, "the source has this array, but it is missing"))
         elif path in damaged:
             report.different.append(Finding(path, "it is damaged, so it was not compared"))
         else:
-            pairs[path] = (Array(tree.arrays[path]), node.cells)
+            pairs[path] = (Array(tree.arrays[path]), original.arrays[name].cells)
     report.different += compare_arrays(pairs)
     report.compared = len(pairs)
     for path, (store, key) in sorted(original.files.items()):
         if not same_bytes(tree.root, path, store, key):
             report.different.append(Finding(path, "this file is missing or not the source's"))
+
+
+def _replaced_levels(tree: _Tree, original: Dataset) -> Iterator[str]:
+    """The source's coarser levels, in images whose metadata says that they have others now."""
+    for path, attributes in original.groups.items():
+        ours = multiscales_of(tree.documents.get(path, {}).get("attributes") or {})
+        if ours and ours != to_json(multiscales_of(attributes)):
+            image = read_image(attributes, path)
+            yield from (_joined(path, level.path) for level in (image.levels[1:] if image else ()))
 
 
 def _counterpart(tree: _Tree, original: Dataset, name: str) -> str:

@@ -7,6 +7,7 @@ groups above.
 import errno
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -32,6 +33,8 @@ from shardwise.stores.strays import is_stray
 
 # While this is in a folder, a job or an overwrite there has not finished.
 JOURNAL_KEY = ".shardwise-job.json"
+
+_FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 class Node(NamedTuple):
@@ -198,7 +201,7 @@ def _groups_above(store: Store, key: str) -> Iterator[tuple[Store, Document, str
             return
         except StoreError as error:
             # A writer's rights may end at its own folder or prefix.
-            if error.errno in (errno.EACCES, errno.EPERM):
+            if error.errno in _FORBIDDEN:
                 return
             raise
         if found is None or is_array(found[0]):
@@ -209,8 +212,18 @@ def _groups_above(store: Store, key: str) -> Iterator[tuple[Store, Document, str
 
 def _tell_groups_above(store: Store) -> None:
     for group, document, path in _groups_above(store, V3_KEY):
-        if v3_catalog(document, str(group)) is not None:
-            group.update(V3_KEY, functools.partial(_renew_in_v3, group, path))
+        try:
+            if v3_catalog(document, str(group)) is not None:
+                group.update(V3_KEY, functools.partial(_renew_in_v3, group, path))
+        except (MetadataError, StoreError) as error:
+            if isinstance(error, StoreError) and error.errno not in _FORBIDDEN:
+                raise
+            # Failing could not undo the change, and would leave an append without its values.
+            warnings.warn(
+                f"The consolidated metadata of {group} is now out of date for {path!r}, and "
+                f"cannot be renewed. {error}",
+                stacklevel=2,
+            )
 
 
 def _renew_in_v3(group: Store, path: str, commit: Commit) -> None:
