@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support.arrays import counting, stored
+from support.arrays import counting, files_in, stored
 from support.processes import peak_memory, run_python
 
 import shardwise as sw
@@ -77,9 +77,11 @@ def test_an_image_cannot_name_a_level_outside_itself(tmp_path, path):
     stored(tmp_path / "private", counting((4, 4)))
     multiscale = {"axes": [{"name": "y"}, {"name": "x"}], "datasets": [{"path": "../private"}]}
     sw.create_group(path, attributes={"ome": {"version": "0.5", "multiscales": [multiscale]}})
-    for use in (lambda: sw.open_levels(path), lambda: sw.convert(path, tmp_path / "copy")):
-        with pytest.raises(sw.ShardwiseError, match=r"\.\./private"):
-            use()
+    with pytest.raises(sw.ShardwiseError, match=r"\.\./private"):
+        sw.open_levels(path)
+    with pytest.warns(UserWarning, match="levels that have no array|not valid"):
+        sw.convert(path, tmp_path / "out/copy")
+    assert list(files_in(tmp_path / "out")) == ["copy/zarr.json"]
 
 
 def test_the_fuzzers_cases_without_the_sanitizer(tmp_path):
