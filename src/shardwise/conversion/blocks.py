@@ -10,8 +10,6 @@ from shardwise.format.geometry import Geometry, Shape, ceil_div, grid_shape
 # Buffers that do not grow with the data may exceed the budget by this much, so that small budgets
 # work. With the interpreter and the index cache, it stays under the 300 MB that we promise.
 SLACK_BYTES = 100_000_000
-# A block of this size amortises Python's work and still fits in the processor's cache.
-_COMFORTABLE_BYTES = 4 << 20
 # What the engine encodes per thread before writing, and keeps for each chunk and each slot.
 _BATCH_BYTES, _BYTES_PER_CHUNK, _BYTES_PER_SLOT = 2 << 20, 200, 40
 
@@ -26,6 +24,7 @@ class Copy:
     threads: int = 1
     in_parallel: bool = True  # Whether all threads decode source chunks, each into its own buffer.
     held_per_byte: int = 1  # What reading a block holds, for each of the block's bytes.
+    comfortable_bytes: int = 1 << 20  # A larger block than this must save rereading.
     fixed_bytes: int = 0  # What a task holds whatever its block, such as parts of an upload.
 
     def nbytes(self, block: Shape) -> int:
@@ -99,7 +98,7 @@ def _grown(copy: Copy, unit: Shape, limit: Shape, memory: int, workers: int) -> 
 
     def is_comfortable(larger: Shape) -> bool:
         small = copy.nbytes(larger) <= max(
-            _COMFORTABLE_BYTES, copy.threads * _BATCH_BYTES // workers
+            copy.comfortable_bytes, _BATCH_BYTES * copy.threads // workers
         )
         return small and saving(larger) > -1e-9
 

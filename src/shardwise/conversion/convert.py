@@ -154,8 +154,9 @@ def plan_conversion(
         target = _new_target(destination.root.child(path), node, layouts[path], compressors)
         fills[path] = plan_fill(target, node.cells, job, parent)
 
-    for path, node in sorted(dataset.arrays.items()):
-        plan(path, node)
+    # Most of the time goes into listing the sources.
+    run_all(lambda path: plan(path, dataset.arrays[path]), dataset.arrays, _FILE_WORKERS)
+    fills = dict(sorted(fills.items()))
     for path, derived in dataset.derived.items():
         parent = fills[derived.parent].target
         like = Array(parent)

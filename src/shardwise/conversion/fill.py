@@ -48,7 +48,8 @@ from shardwise.stores.folders import remove_tree
 SCRATCH = ".shardwise-scratch"
 
 _TEMPORARY_COMPRESSORS = "blosc-lz4,crc32c"
-_UPLOAD_BYTES = 64 << 20
+# The parts of one shard that are on their way to an object store.
+_UPLOAD_BYTES = 112 << 20
 # Derived cells read their parent in pieces of this size.
 _PARENT_BYTES = 8 << 20
 
@@ -109,10 +110,10 @@ def _plan_route(target: StoredArray, cells: Cells, job: Job, parent: StoredArray
         thread_count(),
         in_parallel=isinstance(cells, Array),
         held_per_byte=held,
+        comfortable_bytes=_comfortable_bytes(cells),
         fixed_bytes=fixed,
     )
-    workers = shard_workers(target) if job.scheduler is None else 1
-    if route := choose_route(copy, job.memory, workers):
+    if route := choose_route(copy, job.memory, _most_workers(target, cells, job)):
         return route
     least = replace(copy, in_parallel=False).memory(copy.target.chunks, 1)
     raise ArgumentError(
@@ -121,6 +122,21 @@ def _plan_route(target: StoredArray, cells: Cells, job: Job, parent: StoredArray
         f"{copy.source_chunks} and the target's {copy.target.chunks}, {copy.target.slots:,} to a "
         "shard. Allow more memory, or choose smaller chunks."
     )
+
+
+def _most_workers(target: StoredArray, cells: Cells, job: Job) -> int:
+    if job.scheduler is not None:
+        return 1  # Each of the cluster's tasks has the whole budget.
+    stores = [target.store, *([stored_of(cells).store] if isinstance(cells, Array) else [])]
+    waits = target.store.access.fsync or any(store.concurrency > 1 for store in stores)
+    return shard_workers(target) if waits else min(shard_workers(target), thread_count())
+
+
+def _comfortable_bytes(cells: Cells) -> int:
+    """Small blocks stay in the processor's cache; large ones keep many requests in flight."""
+    if not isinstance(cells, Array):
+        return 4 << 20
+    return 2 << 20 if stored_of(cells).store.has_files else 64 << 20
 
 
 def _absent_means_same(source: StoredArray, target: StoredArray) -> bool:
@@ -154,7 +170,7 @@ class _Pass:
         box = block_box(unravel(number, grid_shape(shape, self.task)), self.task)
         if self.occupancy and self.copies_bytes:
             nbytes = math.prod(self.block) * self.target.metadata.dtype.itemsize
-            repack_shard(self.occupancy, self.target, number, max(1, nbytes // 2))
+            repack_shard(self.occupancy, self.target, number, nbytes)
         elif self.task == self.target.geometry.shards:
             blocks = self._blocks(intersect(box, whole_box(shape)))
             copy_shard(self.target, number, self.read, blocks, Cover.ALL)
@@ -189,8 +205,18 @@ class _Tasks:
         return self._starts[-1]
 
     def __call__(self, task: int) -> None:
+        _keep_freed_buffers()
         at = bisect_right(self._starts, task) - 1
         self._passes[at].write(int(self._numbers[at][task - self._starts[at]]))
+
+
+@functools.cache
+def _keep_freed_buffers() -> None:
+    """glibc hands freed memory back to the system until it has seen a larger buffer freed.
+
+    Each block would then start on fresh pages, which takes a quarter of a conversion's time.
+    """
+    np.empty(16 << 20, np.uint8)
 
 
 def _first_pass(fill: Fill, target: StoredArray, hop: Hop) -> _Pass:

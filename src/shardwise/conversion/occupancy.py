@@ -1,14 +1,12 @@
 """Where a Zarr source holds chunks, so that the absent ones cost nothing."""
 
-import itertools
 import math
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from shardwise.conversion.small_files import shard_numbers
+from shardwise.conversion.listing import list_array
 from shardwise.engine.shards import Shard
 from shardwise.engine.stored import StoredArray
 from shardwise.errors import StoreError
@@ -28,7 +26,6 @@ from shardwise.format.shard_index import ABSENT
 
 # The driver reads the indexes of source shards that each span more tasks than this.
 _TASKS_PER_SHARD = 64
-_LISTED_AT_ONCE = 20_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,17 +44,7 @@ class Occupancy:
         factors = factors or (1,) * len(source.geometry.shape)
         if not source.store.can_list:
             return cls(source, None, factors)
-        found, fingerprint, others = [np.zeros(0, np.int64)], 0, list[str]()
-        listing = source.store.entries()
-        while entries := list(itertools.islice(listing, _LISTED_AT_ONCE)):
-            numbers = shard_numbers(source.metadata, keys := [entry.key for entry in entries])
-            found.append(numbers[numbers != ABSENT])
-            others += itertools.compress(keys, numbers == ABSENT)
-            stored = itertools.compress(entries, (numbers != ABSENT).tolist())
-            fingerprint += sum(
-                zlib.crc32(f"{k} {size} {stamp}".encode()) for k, size, stamp in stored
-            )
-        shards = np.sort(np.concatenate(found))
+        shards, fingerprint, others = list_array(source)
         witness = source.metadata.shard_key(int(shards[0])) if len(shards) else None
         is_complete = len(shards) == source.geometry.shard_count
         return cls(

@@ -1,8 +1,5 @@
 """Unsharded sources, where handling each file alone would cost more than its bytes do."""
 
-import itertools
-import re
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +8,15 @@ from numpy.typing import NDArray
 from shardwise.engine.plans import box_request
 from shardwise.engine.stored import StoredArray
 from shardwise.engine.threads import run_all
-from shardwise.format.geometry import Box, c_strides
+from shardwise.errors import StoreError
+from shardwise.format.geometry import Box
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.selection import Indices
 from shardwise.format.shard_index import ABSENT
 from shardwise.kernel import DamagedChunk
+from shardwise.kernel._files import read_files
 from shardwise.stores.base import Store
+from shardwise.stores.local import LocalStore
 
 # The uncompressed bytes of the files that are read at once.
 BATCH_BYTES = 2 << 20
@@ -55,24 +55,18 @@ def read_small_files(source: StoredArray, box: Box) -> NDArray[Any]:
 def fetch_files(source: StoredArray, numbers: Indices) -> tuple[memoryview, Indices]:
     """The bytes of some chunks one after another, and the length of each, which may be ABSENT."""
     store, metadata = source.store, source.metadata
-    data, lengths = _fetch_each(store, _keys(metadata, numbers))
+    if isinstance(store, LocalStore):
+        paths = _keys(metadata, numbers, f"{store.root}/")
+        try:
+            data, lengths = read_files(paths, len(paths) * (metadata.chunk_nbytes + 64))
+        except OSError as error:
+            message = f"Cannot read {error.filename}: {error.strerror}"
+            raise StoreError(error.errno, message) from error
+    else:
+        data, lengths = _fetch_each(store, _keys(metadata, numbers))
     for number in numbers[lengths == 0].tolist():
         source.load_shard(number)  # It names the damage.
     return data, lengths
-
-
-def shard_numbers(metadata: ArrayMetadata, keys: Sequence[str]) -> Indices:
-    """`metadata.shard_number` for many keys, with ABSENT in place of None."""
-    grid, separator = metadata.geometry.shard_grid, metadata.key_separator
-    pattern = re.escape(separator).join(
-        [*metadata.key_prefix, *["(?:0|[1-9][0-9]{0,17})"] * len(grid)]
-    )
-    fits = list(map(bool, map(re.compile(pattern).fullmatch, keys)))
-    digits = " ".join(itertools.compress(keys, fits)).replace(separator, " ").replace("c", "")
-    coords = np.fromstring(digits, np.int64, sep=" ").reshape(-1, len(grid))
-    numbers = np.full(len(keys), ABSENT, np.int64)
-    numbers[fits] = np.where((coords < grid).all(axis=1), coords @ c_strides(grid), ABSENT)
-    return numbers
 
 
 def _keys(metadata: ArrayMetadata, numbers: Indices, prefix: str = "") -> list[str]:

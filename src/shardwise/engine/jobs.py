@@ -5,7 +5,7 @@ import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from shardwise.engine.journal import Journal
 from shardwise.engine.nodes import JOURNAL_KEY
 from shardwise.engine.targets import clear_node, holds_node
 from shardwise.engine.threads import run_all
-from shardwise.errors import ExistsError, StoreError
+from shardwise.errors import ArgumentError, ExistsError, StoreError
 from shardwise.extras import needs_extra
 from shardwise.format.text import printable
 from shardwise.stores.base import Store
@@ -21,8 +21,9 @@ from shardwise.stores.base import Store
 # A task must be safe to run twice: a worker may die after doing its work.
 Task = Callable[[int], object]
 
-# A cluster gets its tasks in at most about this many batches, so that the driver stays idle.
-_CLUSTER_BATCHES = 20_000
+# A cluster gets its tasks in batches: few enough to leave the driver idle, and small enough that
+# an interruption loses under one percent of the work. Its workers may not have started yet.
+_BATCHES_PER_THREAD, _QUEUED_PER_THREAD, _LEAST_THREADS = 128, 4, 16
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class Job:
 
     def begin(self, target: Store, settings: Mapping[str, Any]) -> Journal:
         """Claim a target that this job creates. The job ends with `journal.delete()`."""
+        if self.scheduler is not None:
+            with _connected(self.scheduler):  # A wrong address must not cost the old target.
+                pass
         journal = Journal(target, settings)
         if self.resume and journal.load():
             return journal
@@ -72,13 +76,10 @@ class Job:
             if self.scheduler is None or not left:
                 run_all(run_one, itertools.chain(*todo), min(workers, left))
             else:
-                size = 1 + left // _CLUSTER_BATCHES
-                batches = (
-                    span[at : at + size] for span in todo for at in range(0, len(span), size)
-                )
                 journal.save()
                 work = functools.partial(_run_batch, task, journal.store)
-                _run_on_cluster(self.scheduler, work, batches, finish)
+                with _connected(self.scheduler) as client:
+                    _run_on_cluster(client, work, todo, finish)
 
 
 @contextmanager
@@ -97,36 +98,60 @@ def progress_bar(label: str, total: int, show: bool | None) -> Iterator[Callable
         yield lambda steps: progress.advance(bar, steps)
 
 
-def _run_on_cluster(
-    scheduler: Any,
-    work: Callable[[range], range],
-    batches: Iterator[range],
-    finish: Callable[[range], None],
-) -> None:
+@contextmanager
+def _connected(scheduler: Any) -> Iterator[Any]:
     with needs_extra("dask"):
-        import cloudpickle
         import distributed
 
-    with ExitStack() as stack:
-        client = scheduler
-        if not isinstance(scheduler, distributed.Client):
-            client = stack.enter_context(distributed.Client(scheduler, set_as_default=False))
-        # A result, unlike scattered data, is made again when its worker dies.
-        shared = client.submit(cloudpickle.loads, cloudpickle.dumps(work), pure=False)
-        running = distributed.as_completed(loop=client.loop)
-        stack.callback(lambda: client.cancel(list(running.futures)))
-
-        def submit(count: int) -> None:
-            for batch in itertools.islice(batches, count):
-                running.add(client.submit(operator.call, shared, batch, pure=False))
-
-        submit(max(256, 4 * sum(client.nthreads().values())))
-        for future in running:
-            finish(future.result())
-            submit(1)
+    if isinstance(scheduler, distributed.Client):
+        yield scheduler
+        return
+    try:
+        client = distributed.Client(scheduler, set_as_default=False)
+    except (ValueError, TypeError) as error:
+        raise ArgumentError(
+            f"scheduler: {scheduler!r} is neither a Dask client nor an address such as "
+            "'tcp://head-node:8786'."
+        ) from error
+    with client:
+        yield client
 
 
-def _run_batch(task: Task, target: Store, batch: range) -> range:
+def _run_on_cluster(
+    client: Any, work: Callable[[range], None], todo: list[range], finish: Callable[[range], None]
+) -> None:
+    import cloudpickle
+    import distributed
+
+    def threads() -> int:
+        return max(_LEAST_THREADS, sum(client.nthreads().values()))
+
+    size = 1 + sum(map(len, todo)) // (_BATCHES_PER_THREAD * threads())
+    batches = (span[at : at + size] for span in todo for at in range(0, len(span), size))
+    # A result, unlike scattered data, is made again when its worker dies.
+    shared = client.submit(cloudpickle.loads, cloudpickle.dumps(work), pure=False)
+    running, queued = distributed.as_completed(loop=client.loop), dict[Any, range]()
+
+    def submit(count: int) -> None:
+        for batch in itertools.islice(batches, max(0, count)):
+            future = client.submit(operator.call, shared, batch, pure=False)
+            queued[future] = batch
+            running.add(future)
+
+    try:
+        submit(_QUEUED_PER_THREAD * threads())
+        for number, future in enumerate(running, 1):
+            # Asking for a result is a round trip, and only a failure has one worth it.
+            if future.status != "finished":
+                future.result()
+            finish(queued.pop(future))
+            # Workers join and leave, as a batch system starts and ends them.
+            submit(1 if number % 16 else _QUEUED_PER_THREAD * threads() - len(queued))
+    finally:
+        client.cancel(list(queued))
+
+
+def _run_batch(task: Task, target: Store, batch: range) -> None:
     if not target.stat(JOURNAL_KEY):
         raise StoreError(
             f"A worker does not see the job in {target}. Every worker must reach the target under "
@@ -134,4 +159,3 @@ def _run_batch(task: Task, target: Store, batch: range) -> range:
         )
     for number in batch:
         task(number)
-    return batch

@@ -14,6 +14,8 @@ from shardwise.errors import ArgumentError
 from shardwise.format.documents import to_json
 from shardwise.stores.base import Store
 
+_VERSION = 1
+
 
 class Journal:
     """Tasks are numbered within named stages, and finished ones are kept as ranges."""
@@ -30,6 +32,11 @@ class Journal:
         found = read_document(self.store, JOURNAL_KEY)
         if found is None or "settings" not in found[0]:
             return False
+        if found[0].get("version") != _VERSION:
+            raise ArgumentError(
+                f"Cannot resume {self.store}: another version of shardwise started it. "
+                "Finish it with that version, or start again with overwrite."
+            )
         before, now = found[0]["settings"], self._settings
         if changed := sorted(n for n in before.keys() | now.keys() if before.get(n) != now.get(n)):
             raise ArgumentError(
@@ -41,7 +48,9 @@ class Journal:
 
     def save(self) -> None:
         with self._lock:
-            data = json.dumps({"settings": self._settings, "done": self._done}).encode()
+            data = json.dumps(
+                {"version": _VERSION, "settings": self._settings, "done": self._done}
+            ).encode()
         self.store.put(JOURNAL_KEY, [data])
 
     def delete(self) -> None:
