@@ -243,3 +243,17 @@ def test_format_version_1_keeps_opening(path):
         assert_matches(getattr(stats, statistic)(np.s_[2:], 0), statistic, values[2:], 0)
     assert_matches(stats.std(weighted=True), "std", values, None, np.arange(1, 20)[:, None])
     assert stats.update().changed == 0
+
+
+def test_an_archive_is_queried_in_place_and_never_written(path, tmp_path):
+    sw.create_group(path)
+    array, values = climate(path / "sst")
+    build(array, over="time", block=8)
+    sw.pack(path, tmp_path / "packed.zip")
+    packed = tmp_path / "packed.zip/sst"
+    stats = sw.open_stats(packed, check=False)
+    assert stats.explain(axis=0).data_bytes == 0
+    assert_matches(stats.mean(axis=0), "mean", values, 0)
+    with pytest.raises(PermissionError, match="another location"):
+        build(packed, over="lat")
+    assert build(packed, over="time", location=tmp_path / "stats").explain().data_bytes == 0

@@ -1,6 +1,7 @@
 """Whoever changes the data, the answer is right, and an update redoes little."""
 
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -118,7 +119,6 @@ def test_new_packing_attributes_make_everything_stale(path):
     assert (stats.mean(), stats.explain().data_bytes) == (9.5, 0)
 
 
-@pytest.mark.filterwarnings("ignore:.*has changed since")
 @settings(max_examples=25)
 @given(
     st.lists(st.sampled_from(["write", "resize", "update"]), min_size=3, max_size=7),
@@ -127,7 +127,7 @@ def test_new_packing_attributes_make_everything_stale(path):
 def test_any_history_matches_a_model(history, seed):
     rng = np.random.default_rng(seed)
     values = rng.normal(size=(21, 7))
-    with scratch() as path:
+    with scratch() as path, warnings.catch_warnings(action="ignore"):
         array = stored(path, values, chunks=(2, 2), shards=(6, 4), fill_value=3)
         stats = build(array, over=[0, (0, 1)], block=(rng.integers(1, 5), 2), keep="std")
         for step in history:

@@ -32,7 +32,7 @@ def test_a_build_fetches_each_shard_once(path, tmp_path, http_server):
     stats = build(url, over=["time", ("lat", "lon")], block=(8, 4, 6), location=location)
     assert len(data_reads(http_server)) == len(files_in(path / "c")) == 10
     assert_matches(stats.mean(axis=0), "mean", values, 0)
-    with pytest.raises(sw.ShardwiseError, match="read"):
+    with pytest.raises(sw.ShardwiseError, match="at another location"):
         build(url, over="time")
 
 

@@ -32,7 +32,7 @@ def parse_query(array: Array, over: list[str], sel: list[str], bins: list[str]) 
             raise ArgumentError(f"{option}: {text!r} is not of the form AXIS=VALUE.")
         return frame[dimension(axes[0], option)], value.strip()
 
-    chosen = defaultdict(list)
+    chosen: dict[Any, list[Any]] = defaultdict(list)
     for coordinate, value in (assignment(text, "--sel") for text in sel):
         chosen[coordinate.name] += [_selection(coordinate, part) for part in value.split(",")]
     labels = {
@@ -58,7 +58,7 @@ def _frame(array: Array) -> xr.DataArray:
     return xr.DataArray(nothing, coords, dims, name_of(stored_of(array).store), _described(array))
 
 
-def _coordinate(array: Array, dim: str, length: int) -> xr.Variable:
+def _coordinate(array: Array, dim: str, length: int) -> Any:
     source = neighbour(array, dim)
     if source is None or source.ndim != 1:
         return xr.Variable(dim, np.arange(length))

@@ -32,7 +32,7 @@ from shardwise.stats.storage import (
     beside,
     origin_of,
     read_all,
-    with_access,
+    writable,
     write_all,
 )
 from shardwise.stats.versions import UNKNOWN, current_versions
@@ -70,7 +70,7 @@ def build_stats(
     data = renewed(stored_of(open_array(array, storage_options=options)))
     access = Access(True, fsync, locking)
     if location is None:
-        store = with_access(beside(data.store, SUFFIX), access)
+        store = writable(beside(data.store, SUFFIX), access)
     else:
         store = open_store(location, access, storage_options)
     check_apart(store, [data.store])

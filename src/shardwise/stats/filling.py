@@ -1,6 +1,7 @@
 """Compute the nodes for boxes of the data: the lowest level from the data, the rest from below."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
@@ -23,16 +24,23 @@ from shardwise.stats.leaves import blocks_of, cells_of, fill_leaves
 from shardwise.stats.manifest import FAN_OUT, Level, Manifest
 from shardwise.stats.partials import Totals
 from shardwise.stats.regions import Runs
-from shardwise.stats.scanning import add_up, piece_bytes
+from shardwise.stats.scanning import add_up, piece_cells
 from shardwise.stats.sizing import tile_node_bytes
 from shardwise.stats.storage import StatsGroup
 from shardwise.stats.trees import Tree
 
+# A cell as it is stored, decoded, masked and weighted.
+_BYTES_PER_CELL = 32
+
+
+def _task_bytes(data: StoredArray, manifest: Manifest) -> int:
+    """A task holds its nodes about three times over, and one piece of the data."""
+    cells = max(piece_cells(data.store), math.prod(data.geometry.chunks))
+    return 3 * tile_node_bytes(manifest, manifest.tile) + _BYTES_PER_CELL * cells
+
 
 def count_workers(data: StoredArray, manifest: Manifest, memory: int) -> int:
-    """A task holds its nodes about three times over, and a piece of the data as floats."""
-    piece = max(piece_bytes(data.store), data.metadata.chunk_nbytes)
-    need = 3 * tile_node_bytes(manifest, manifest.tile) + 4 * piece
+    need = _task_bytes(data, manifest)
     if need > memory:
         raise ArgumentError(
             f"The statistics of {data.store} need {format_size(need)} of memory, "
@@ -61,8 +69,7 @@ def fill_nodes(
     whole = whole_box(manifest.shape)
     widened = (cells_of(blocks_of(box, manifest.block), manifest.block) for box in boxes)
     boxes = [intersect(box, whole) for box in widened]
-    # No task's memory may go to shards that it holds, unless all of them can afford it.
-    held_bytes = job.memory // (2 * workers) if hashing else None
+    held_bytes = job.memory // workers - _task_bytes(data, manifest) if hashing else None
     fill = functools.partial(fill_leaves, data, group, held_bytes)
     run("Summing blocks", fill, boxes, manifest.tile)
 

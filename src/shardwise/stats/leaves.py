@@ -26,7 +26,7 @@ from shardwise.kernel import DamagedChunk
 from shardwise.stats.manifest import lowest
 from shardwise.stats.partials import Totals, summarise
 from shardwise.stats.regions import Runs, piece_shape, read_outer
-from shardwise.stats.scanning import piece_bytes
+from shardwise.stats.scanning import piece_cells
 from shardwise.stats.storage import StatsGroup
 from shardwise.stats.versions import content_hash, fetched_hash
 
@@ -44,7 +44,10 @@ def cells_of(blocks: Box, size: Shape) -> Box:
 
 
 def fill_leaves(data: StoredArray, group: StatsGroup, held_bytes: int | None, box: Box) -> None:
-    """The box is made of whole blocks. `held_bytes` is None if no hashes are wanted."""
+    """The box is made of whole blocks.
+
+    `held_bytes` is the memory for shards that are fetched to be hashed, or None for no hashes.
+    """
     manifest = group.manifest
     sizes = {axes: manifest.node_size(lowest(axes)) for axes in manifest.sets}
     nodes = {axes: blocks_of(box, size) for axes, size in sizes.items()}
@@ -77,7 +80,7 @@ def _edges(span: slice, size: int) -> Indices:
 
 def _piece_shape(data: StoredArray, box: Box, unit: Shape) -> Shape:
     region = tuple(Runs.blocks(part, None) for part in box)
-    return piece_shape(region, unit, piece_bytes(data.store) // data.metadata.dtype.itemsize)
+    return piece_shape(region, unit, piece_cells(data.store))
 
 
 def _hashed_spans(

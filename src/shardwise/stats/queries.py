@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from shardwise.engine.jobs import Job
-from shardwise.errors import ArgumentError, ReadOnlyError, StoreError
+from shardwise.errors import ArgumentError, CorruptDataError, ReadOnlyError, StoreError
 from shardwise.format.selection import Indices
 from shardwise.format.sizes import Size, parse_size
 from shardwise.kernel import thread_count
@@ -145,7 +145,7 @@ class Stats:
                 )
             )
             totals = Totals(question.shape, fields)
-            add_up(totals, steps, max(thread_count(), 1 if data.store.has_files else 8))
+            add_up(totals, steps, max(thread_count(), 1 if data.store.has_files else 4))
             result = finish(totals.result(), statistic, weighted, decoding)
             return question.arrange(result), stale_shards
 
@@ -165,7 +165,12 @@ class Stats:
         """Start again if an update or a build changed the statistics meanwhile."""
         for _ in range(_ATTEMPTS):
             snapshot = self._current()
-            result, stale_shards = compute(snapshot)
+            try:
+                result, stale_shards = compute(snapshot)
+            except CorruptDataError:
+                if self._check and not snapshot.is_current():
+                    continue
+                raise
             if self._check and not snapshot.is_current():
                 continue
             if stale_shards:

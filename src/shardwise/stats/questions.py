@@ -36,7 +36,8 @@ def ask(sel: Any, axis: Axes, bins: Bins, shape: Shape, names: Names) -> Questio
     rank = len(shape)
     reduced = tuple(range(rank)) if axis is None else axis_numbers(axis, rank, names, "axis")
     binned = by_axis(bins or {}, rank, names, "bins")
-    region, lengths, dropped, orders = [], [], [], {}
+    region, lengths, dropped = [], [], []
+    orders: dict[int, Indices | slice] = {}
     for n, item in enumerate(_items(sel, rank, names)):
         starts, stops, order = _ranges(item, n, shape)
         is_single = not isinstance(item, slice | list | tuple) and np.ndim(item) == 0

@@ -108,7 +108,8 @@ Piece = tuple[Part, ...]
 
 def _expand(starts: Indices, stops: Indices) -> Indices:
     lengths = stops - starts
-    return np.arange(lengths.sum()) + (stops - lengths.cumsum()).repeat(lengths)
+    shifts: Indices = (stops - lengths.cumsum()).repeat(lengths)
+    return np.arange(len(shifts)) + shifts
 
 
 def _index(starts: Indices, stops: Indices) -> Index:

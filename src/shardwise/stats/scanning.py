@@ -20,14 +20,13 @@ class Step(NamedTuple):
     run: Callable[[], Partial]
 
 
-def piece_bytes(store: Store) -> int:
+def piece_cells(store: Store) -> int:
     """From files, what stays in the cache. From a server, enough to hide its latency."""
-    return 2 << 20 if store.has_files else 32 << 20
+    return 1 << 19 if store.has_files else 1 << 22
 
 
 def raw_pieces(data: StoredArray, region: Region) -> Iterator[Piece]:
-    cells = piece_bytes(data.store) // data.metadata.dtype.itemsize
-    return pieces(region, piece_shape(region, data.geometry.chunks, cells))
+    return pieces(region, piece_shape(region, data.geometry.chunks, piece_cells(data.store)))
 
 
 def raw_steps(

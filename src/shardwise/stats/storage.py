@@ -12,7 +12,7 @@ from shardwise.engine.nodes import find_node, publish_node
 from shardwise.engine.plans import box_request
 from shardwise.engine.stored import StoredArray
 from shardwise.engine.write import write
-from shardwise.errors import ArgumentError, CorruptDataError
+from shardwise.errors import ArgumentError, CorruptDataError, ReadOnlyError
 from shardwise.format.documents import Document
 from shardwise.format.geometry import Box, Shape, grid_shape, whole_box
 from shardwise.format.layout import choose_layout
@@ -23,6 +23,7 @@ from shardwise.stats.regions import Index, read_outer
 from shardwise.stats.sizing import node_layout
 from shardwise.stats.weights import Weights
 from shardwise.stores.base import Access, Store
+from shardwise.stores.zipped import ZipStore
 
 SUFFIX = "_stats"
 # Sums hardly compress, and are read far more often than they are written.
@@ -157,8 +158,10 @@ def beside(array: Store, suffix: str) -> Store:
     return parent.child(name_of(array) + suffix)
 
 
-def with_access(store: Store, access: Access) -> Store:
+def writable(store: Store, access: Access) -> Store:
     """Statistics are written beside arrays that are only open for reading."""
+    if not store.can_list or isinstance(store, ZipStore):
+        raise ReadOnlyError(f"{store} can only be read. Keep the statistics at another location.")
     twin = copy.copy(store)
     twin.access = access
     return twin

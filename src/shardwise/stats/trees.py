@@ -12,7 +12,7 @@ from shardwise.format.selection import Indices
 from shardwise.stats.manifest import FAN_OUT, AxisSet, Level
 from shardwise.stats.partials import PLAIN, WEIGHTED, Fields, Partial, merge_groups
 from shardwise.stats.regions import Piece, Region, Runs, count_chunks, piece_shape, pieces
-from shardwise.stats.scanning import Step, piece_bytes
+from shardwise.stats.scanning import Step, piece_cells
 from shardwise.stats.storage import StatsGroup
 
 _UNWEIGHTED = dict(zip(WEIGHTED, PLAIN, strict=True))
@@ -46,7 +46,7 @@ class Tree:
 
     def node_steps(self, level: Level, nodes: Region, fields: Fields) -> Iterator[Step]:
         chunks = self.group.nodes(level).geometry.chunks[1:]
-        cells = piece_bytes(self.group.store) // (8 * len(fields))
+        cells = piece_cells(self.group.store) // (2 * len(fields))
         for piece in pieces(nodes, piece_shape(nodes, chunks, cells)):
             yield Step(piece, functools.partial(self._merge, level, piece, fields))
 

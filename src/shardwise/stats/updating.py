@@ -18,7 +18,7 @@ from shardwise.stats.filling import count_workers, fill_nodes
 from shardwise.stats.leaves import blocks_of, cells_of
 from shardwise.stats.regions import boxes_of
 from shardwise.stats.snapshots import TreeSnapshot, added_boxes
-from shardwise.stats.storage import StatsGroup, origin_of, read_all, with_access, write_all
+from shardwise.stats.storage import StatsGroup, origin_of, read_all, writable, write_all
 from shardwise.stats.versions import (
     ABSENT,
     UNKNOWN,
@@ -60,7 +60,7 @@ def update(snapshot: TreeSnapshot, job: Job) -> Update:
     ends = _moved_ends(before.shape, shape, before.block)
     boxes += [*ends, *added_boxes(before.shape, shape)]
 
-    store = with_access(old.store, replace(old.store.access, write=True))
+    store = writable(old.store, replace(old.store.access, write=True))
     journal = Journal(store, {})
     group = StatsGroup(store, replace(now, revision=uuid.uuid4().hex))
     if boxes:

@@ -24,7 +24,7 @@ class Weights:
         found = (
             np.expand_dims(
                 values[outer([indexes[axis] for axis in axes])],
-                [axis for axis in range(len(indexes)) if axis not in axes],
+                tuple(axis for axis in range(len(indexes)) if axis not in axes),
             )
             for axes, values in self.factors.items()
         )

@@ -54,7 +54,7 @@ class RunningSums:
 
         attributes, names = document["attributes"], list(data.metadata.dimension_names or ())
         dimensions = attributes.get(DIMENSIONS) or self._stored.metadata.dimension_names or ()
-        if sorted(dimensions) != sorted(names):
+        if len(dimensions) != len(names) or set(dimensions) != set(names):
             raise ValueError(f"{store} has the dimensions {dimensions}, not {names}")
         self._order = [dimensions.index(name) for name in names]
         self.shape, self.chunks = map(
