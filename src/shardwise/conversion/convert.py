@@ -33,6 +33,7 @@ from shardwise.format.sizes import Size, parse_size
 from shardwise.group import Group
 from shardwise.stores import StorageOptions
 from shardwise.stores.base import ANY_VERSION, Access, Part, Store, clean_path
+from shardwise.stores.local import LocalStore
 from shardwise.stores.strays import is_stray
 
 _FILE_WORKERS = 8
@@ -134,6 +135,7 @@ class Conversion:
             "arrays or levels": {
                 p: (a.geometry.shape, a.dtype.str, str(a.fill)) for p, a in arrays.items()
             },
+            "groups or coarsening": self.dataset.groups,
             "chunks": {path: array.geometry.chunks for path, array in arrays.items()},
             "shards": {
                 path: array.index and array.geometry.shards for path, array in arrays.items()
@@ -241,5 +243,5 @@ def _height(path: str) -> int:
 
 def _stamp(place: Store) -> object:
     """A file's size and time. A folder has none."""
-    folder = place.parent()
+    folder = place.parent() if isinstance(place, LocalStore) else None
     return folder and folder.stat(str(place).rpartition("/")[2])
