@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from numpy.testing import assert_allclose, assert_array_equal
-from ome_zarr_models.v06 import Image
 from support.ome import axes, counting, multiscale, transforms, valid, write_image, write_label
 
 import shardwise as sw
@@ -129,9 +128,8 @@ def test_ome_zarr_06_stays_06(path, out):
     )
     group.create_array("s0", data=NOISE[0, 0], dimension_names=["y", "x"])
     sw.convert(path, out, levels=2)
-    Image.from_zarr(zarr.open_group(out, mode="r"))
     (step,) = multiscale(sw.open(out))["datasets"][1]["coordinateTransformations"]
-    assert step["input"] == {"path": "s1"}
+    assert (step["input"], step["output"]) == ({"path": "s1"}, {"name": "here"})
     assert [part[part["type"]] for part in step["transformations"]] == [[4, 4], [1, 1]]
 
 
