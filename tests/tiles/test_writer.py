@@ -214,6 +214,13 @@ def test_a_failure_in_the_background_is_raised(path):
         writer.close()
 
 
+def test_a_writer_that_is_never_closed_warns(path):
+    writer = sw.TileWriter(stored(path, counting((8, 8))))
+    writer[0] = 0
+    with pytest.warns(UserWarning, match="never closed"):
+        del writer
+
+
 def test_a_missing_tile_is_named_and_its_shards_stay(path):
     expected = counting((8, 24))
     array = stored(path, expected, **LAYOUT)

@@ -107,7 +107,7 @@ def _shares(name: BlendName, axis: AxisTiles, number: int, start: int, stop: int
         source = (axis.source(other),)
         shared = intersect(source, cells)
         total[relative_to(shared, cells)] += window[relative_to(shared, source)]
-    return part_of(window, (axis.source(number),), cells) / total
+    return np.asarray(part_of(window, (axis.source(number),), cells) / total)
 
 
 def _window(name: BlendName, axis: AxisTiles) -> NDArray[Any]:

@@ -3,6 +3,7 @@
 import operator
 import os
 import threading
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -27,6 +28,8 @@ class TileWriter:
     Use it in a `with` block, or call `close`. Cells that nothing covered keep their values.
     Whatever waits past `memory` goes to a temporary file.
     """
+
+    _closed = True  # Until `__init__` has succeeded.
 
     def __init__(
         self,
@@ -54,6 +57,14 @@ class TileWriter:
         self._assembler = Assembler(stored, parse_size(memory, "memory"), self._blend, owned)
         self._process, self._closed = os.getpid(), False
         self._writes, self._idle = 0, threading.Condition()
+
+    def __del__(self) -> None:
+        if not self._closed and self._process == os.getpid():
+            warnings.warn(
+                f"The TileWriter for {self._stored.store} was never closed, so its incomplete "
+                "shards were not written. Use it in a `with` block.",
+                stacklevel=2,
+            )
 
     def __enter__(self) -> Self:
         return self
