@@ -22,11 +22,9 @@ from shardwise.tiles.blocks import Block
 from shardwise.tiles.stash import Stash
 
 # Enough chunks that Python's share of the work is small, and few enough to stay in a CPU's cache.
-_BLOCK_BYTES = 2 << 20
+_BLOCK_BYTES = 4 << 20
 # Complete blocks that may wait for each encoding thread before the caller has to.
 _BACKLOG = 8
-# The kernel shares out the chunks of one block, so it takes few callers to keep it busy.
-_KERNEL_THREADS_PER_BLOCK = 2
 
 
 @dataclass
@@ -53,8 +51,7 @@ class Assembler:
         stored.check_writable()
         self._stored, self._owned, self._on_commit = stored, owned, on_commit
         self._blend = blend if blend and blend.mixes else None
-        self._block = copy_block(stored, _BLOCK_BYTES)
-        encoders, committers = _thread_counts(stored, memory // 4)
+        self._block, encoders, committers = _sizes(stored, memory // 2, bool(self._blend))
         self._stash = Stash(memory // 2)
         self._encoders = _Background(encoders, _BACKLOG * encoders)
         self._committers = _Background(committers, committers)
@@ -166,14 +163,19 @@ class _Background:
         self._pool.shutdown(cancel_futures=True)
 
 
-def _thread_counts(stored: StoredArray, memory: int) -> tuple[int, int]:
-    """How many threads may encode and how many commit, with this much memory for each kind."""
-    # A block is in memory as pieces, as cells (perhaps float64) and encoded.
-    block = 8 * max(_BLOCK_BYTES, stored.metadata.chunk_nbytes)
-    commit = block if stored.store.has_files else 3 * stored.shard_nbytes + 1
+def _sizes(stored: StoredArray, memory: int, blending: bool) -> tuple[Shape, int, int]:
+    """The shape of a block, and how many threads may encode and commit within `memory`."""
+    # A block is in memory as pieces, as cells and encoded. A blend's cells are float64.
+    growth = 8 if blending else 1
+    block = copy_block(stored, min(_BLOCK_BYTES, memory // 16) // growth)
+    to_encode = 4 * growth * math.prod(block) * stored.metadata.dtype.itemsize + 1
+    to_commit = to_encode if stored.store.has_files else 3 * stored.shard_nbytes + 1
+    # The kernel shares out the chunks of one block, so few callers keep it busy. NumPy does not.
+    encoders = thread_count() if blending else ceil_div(thread_count(), 2)
     return (
-        max(1, min(ceil_div(thread_count(), _KERNEL_THREADS_PER_BLOCK), memory // block)),
-        max(1, min(shard_workers(stored), memory // commit)),
+        block,
+        max(1, min(encoders, memory // 2 // to_encode)),
+        max(1, min(shard_workers(stored), memory // 2 // to_commit)),
     )
 
 

@@ -1,4 +1,4 @@
-"""A few neighbouring chunks of one shard, from their first piece to their encoded bytes."""
+"""Neighbouring chunks of one shard, from their first piece to their encoded bytes."""
 
 import itertools
 import math
