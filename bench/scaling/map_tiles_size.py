@@ -22,7 +22,9 @@ def run(folder):
 
         def map_all(source=source, target=target):
             result = sw.open(target, "r+", fsync=False)
-            sw.map_tiles(lambda tiles: tiles + 1, source, result, tile=512, overlap=64, progress=False)
+            sw.map_tiles(
+                lambda tiles: tiles + 1, source, result, tile=512, overlap=64, progress=False
+            )
 
         contender = Contender(map_all, lambda target=target, layout=layout: create(target, layout))
         seconds, peak = fastest(contender, rounds=3), peak_growth(contender)
