@@ -1,6 +1,7 @@
 """Means over two years of hourly grids, against xarray on Dask with zarrs as its codec pipeline."""
 
 import functools
+import warnings
 from contextlib import contextmanager
 
 import numpy as np
@@ -46,6 +47,7 @@ def build(array):
 @contextmanager
 def peers(folder, reduce):
     """Dask's blocks are whole shards, or quarters of them, whichever is faster."""
+    warnings.filterwarnings("ignore", "The specified chunks separate")
     with zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"}):
         opened = {
             f"xarray, Dask and zarrs ({steps} steps)": xr.open_zarr(

@@ -144,6 +144,7 @@ def test_a_build_and_a_scan_hold_little_of_a_large_array(path):
         ({"weights": np.ones(8)}, "does not say which"),
         ({"keep": ["median"]}, "keep: 'median'"),
         ({"block": {"time": 0}}, "block"),
+        ({"block": 10**30}, "past the limit"),
         ({"memory": "1kB"}, "need .* of memory"),
     ],
 )
@@ -181,6 +182,8 @@ def test_no_location_costs_data(path, tmp_path):
         ({"sel": {"depth": 0}}, "no axis 'depth'"),
         ({"sel": 70}, "out of range"),
         ({"sel": np.s_[[1, 2], [1, 2]]}, "pair up"),
+        ({"sel": [[1, 2], [3]]}, "not a regular array"),
+        ({"sel": np.ones((70, 8), bool)}, "Cannot index axis 0"),
         ({"sel": [1, 1]}, "listed twice"),
         ({"bins": {"time": [9, 3]}}, "must rise"),
         ({"bins": {"time": [0.5, 3]}}, "two or more indices"),
@@ -257,3 +260,19 @@ def test_an_archive_is_queried_in_place_and_never_written(path, tmp_path):
     with pytest.raises(PermissionError, match="another location"):
         build(packed, over="lat")
     assert build(packed, over="time", location=tmp_path / "stats").explain().data_bytes == 0
+
+
+def test_a_block_may_be_far_longer_than_its_axis(path):
+    array, values = climate(path)
+    assert_matches(build(array, over="time", block=10**12).mean(axis=0), "mean", values, 0)
+
+
+def test_a_store_without_versions_is_trusted_only_on_request():
+    array = zarr.create_group(zarr.storage.MemoryStore()).create_array(
+        "v", data=np.arange(20.0), chunks=(2,)
+    )
+    stats = build(array, over=0, block=2)
+    assert sw.open_stats(array, check=False).explain().data_bytes == 0
+    array[0] = 20
+    with pytest.warns(UserWarning, match="read raw"):
+        assert stats.sum() == 210

@@ -40,6 +40,8 @@ from shardwise.stats.weights import Weights, parse_weights
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access
 
+_MAX_BLOCK = 1 << 48
+
 
 def build_stats(
     array: Any,
@@ -109,11 +111,13 @@ def design(
     """Check the arguments, and settle what they leave open."""
     shape, names = data.geometry.shape, data.metadata.dimension_names
     decoding, sets = decoding_of(data), _sets(over, data)
-    kept = {"mean", *([keep] if isinstance(keep, str) else keep)} - {"sum", "count"}
+    kept = {"mean", *([keep] if isinstance(keep, str) else keep or ())} - {"sum", "count"}
     if unknown := kept - set(KEEPABLE):
         raise ArgumentError(f"keep: {unknown.pop()!r} is none of {', '.join(KEEPABLE)}.")
     is_auto = isinstance(block, str) and block == "auto"
     given = per_axis({} if is_auto else block, len(shape), names, "block")
+    if max(n or 0 for n in given) > _MAX_BLOCK:
+        raise ArgumentError(f"block: {block!r} is past the limit of {_MAX_BLOCK:,} cells a side.")
     draft = Manifest(
         describe(data),
         origin_of(data.store),

@@ -40,7 +40,7 @@ def ask(sel: Any, axis: Axes, bins: Bins, shape: Shape, names: Names) -> Questio
     orders: dict[int, Indices | slice] = {}
     for n, item in enumerate(_items(sel, rank, names)):
         starts, stops, order = _ranges(item, n, shape)
-        is_single = not isinstance(item, slice | list | tuple) and np.ndim(item) == 0
+        is_single = not isinstance(item, slice) and not _is_list(item)
         if n in binned or n in reduced or is_single:
             runs = Runs.of(starts, stops, np.zeros_like(starts), False)
             if isinstance(order, np.ndarray) and len(order) > runs.size:
@@ -57,6 +57,7 @@ def ask(sel: Any, axis: Axes, bins: Bins, shape: Shape, names: Names) -> Questio
 
 
 def axis_numbers(axes: Any, rank: int, names: Names, what: str) -> tuple[int, ...]:
+    axes = axes.tolist() if isinstance(axes, np.ndarray) else axes
     given = axes if isinstance(axes, list | tuple | set | range) else [axes]
     numbers = tuple(axis_number(axis, rank, names, what) for axis in given)
     if len(set(numbers)) < len(numbers):
@@ -79,11 +80,15 @@ def _items(sel: Any, rank: int, names: Names) -> list[Any]:
     del items[at : at + 1]
     if len(items) > rank:
         raise SelectionError(f"Too many indices: {len(items)} for an array of {rank} axes.")
-    if sum(np.ndim(item) > 0 and not _is_union(item) for item in items) > 1:
+    if sum(_is_list(item) and not _is_union(item) for item in items) > 1:
         raise SelectionError(
             "NumPy would pair up the lists in this index. For their product, give a dict by axis."
         )
     return [*items[:at], *[slice(None)] * (rank - len(items)), *items[at:]]
+
+
+def _is_list(item: Any) -> bool:
+    return isinstance(item, list | tuple) or np.ndim(item) > 0
 
 
 def _is_union(item: Any) -> bool:
@@ -95,8 +100,10 @@ def _ranges(item: Any, axis: int, shape: Shape) -> tuple[Indices, Indices, Indic
     if _is_union(item):
         starts, stops = np.hstack([_ranges(part, axis, shape)[:2] for part in item])
         return *_union(starts, stops), None
-    if item is None or item is ...:
-        raise SelectionError(f"Cannot index axis {axis} with {item} here.")
+    if item is None or item is ... or isinstance(item, bool) or getattr(item, "ndim", 0) > 1:
+        raise SelectionError(
+            f"Cannot index axis {axis} with {item!r:.80}. Give an index, a slice, or a list of either."
+        )
     factor = select((*[slice(None)] * axis, item), shape, "outer").factors[axis]
     if not isinstance(factor, Stretch):
         cells, order = np.unique(factor.coords[0], return_inverse=True)

@@ -1,6 +1,5 @@
 """The arrays of a group of statistics, and where the group lies."""
 
-import copy
 from functools import cached_property
 from typing import Any
 
@@ -48,7 +47,10 @@ class StatsGroup:
     @property
     def hashes(self) -> StoredArray:
         """Each file holds about one tile's worth, so that few tasks meet in it."""
-        chunks = grid_shape(self.manifest.tile, self.manifest.source["shards"])
+        per_tile = grid_shape(self.manifest.tile, self.manifest.source["shards"])
+        chunks = tuple(
+            min(n, max(1, most)) for n, most in zip(per_tile, self.shard_grid, strict=True)
+        )
         return self._array("hashes", self.shard_grid, np.uint64, (chunks, chunks))
 
     def nodes(self, level: Level) -> StoredArray:
@@ -162,6 +164,7 @@ def writable(store: Store, access: Access) -> Store:
     """Statistics are written beside arrays that are only open for reading."""
     if not store.can_list or isinstance(store, ZipStore):
         raise ReadOnlyError(f"{store} can only be read. Keep the statistics at another location.")
-    twin = copy.copy(store)
-    twin.access = access
+    # `copy.copy` would pickle, and a store in memory then counts as another process's.
+    twin = object.__new__(type(store))
+    vars(twin).update(vars(store), access=access)
     return twin
