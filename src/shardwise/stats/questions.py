@@ -102,7 +102,8 @@ def _ranges(item: Any, axis: int, shape: Shape) -> tuple[Indices, Indices, Indic
         return *_union(starts, stops), None
     if item is None or item is ... or isinstance(item, bool) or getattr(item, "ndim", 0) > 1:
         raise SelectionError(
-            f"Cannot index axis {axis} with {item!r:.80}. Give an index, a slice, or a list of either."
+            f"Cannot index axis {axis} with {item!r:.80}. "
+            "Give an index, a slice, or a list of either."
         )
     factor = select((*[slice(None)] * axis, item), shape, "outer").factors[axis]
     if not isinstance(factor, Stretch):
