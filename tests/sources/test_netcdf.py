@@ -198,7 +198,8 @@ def test_plain_hdf5_keeps_every_dataset_and_attribute(tmp_path, out):
         sw.convert(tmp_path / "a.H5", out)
     root = zarr.open_group(out, mode="r")
     for name, values in arrays.items():
-        assert_array_equal(root[name][...], values)
+        reader = sw.open(out) if values.dtype.names else root  # zarr 3.1 fails on sharded records.
+        assert_array_equal(reader[name][...], values)
     assert (root["words"][...].tolist(), root["word"][...]) == (["a", "é"], "one")
     assert root["volumes/raw"].metadata.dimension_names == ("z", None, None)
     assert dict(root["volumes"].attrs) == {"size": [0.5, 2], "text": "abc", "z": "1j"}
