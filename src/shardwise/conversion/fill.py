@@ -66,7 +66,7 @@ class Fill:
 
     @property
     def copies_bytes(self) -> bool:
-        source = self.occupancy and self.occupancy.source
+        source = self.occupancy.source if self.occupancy else None
         return source is not None and same_chunks(source.metadata, self.target.metadata)
 
 

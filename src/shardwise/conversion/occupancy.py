@@ -92,7 +92,8 @@ class Occupancy:
         numbers = _numbers_within(low[None], high[None], grid)
         if self.shards is None:
             return numbers
-        return numbers[self.shards.take(self.shards.searchsorted(numbers), mode="clip") == numbers]
+        nearest = self.shards.take(self.shards.searchsorted(numbers), mode="clip")
+        return np.extract(nearest == numbers, numbers)
 
     def chunks_in(self, box: Box) -> Iterator[tuple[int, Shard, Indices]]:
         """Each stored shard under `box`, with the coordinates of its stored chunks there."""
