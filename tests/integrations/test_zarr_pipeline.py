@@ -1,7 +1,9 @@
 import pickle
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import obstore
 import pytest
 import zarr
 from hypothesis import given, settings
@@ -10,8 +12,11 @@ from numpy.testing import assert_array_equal
 from support.arrays import assert_everyone_reads, counting, files_in, layouts, scratch
 from support.processes import run_python
 from zarr.core.codec_pipeline import BatchedCodecPipeline
+from zarr.storage import FsspecStore, ObjectStore, ZipStore
 
 import shardwise as sw
+from shardwise.integrations import zarr_bridge
+from shardwise.stores.zarr_native import Place
 
 OURS = {"codec_pipeline.path": "shardwise.CodecPipeline", "codec_pipeline.fsync": False}
 GRID = {"shape": (9, 10), "chunks": (2, 3), "shards": (4, 6), "dtype": "int32"}
@@ -76,11 +81,52 @@ def test_the_entry_point_needs_no_import(path):
     assert_everyone_reads(path, counting((4,)))
 
 
-def test_writers_that_share_a_shard_lose_nothing(engine_only, path):
-    array, expected = zarr.create_array(path, **GRID), counting((9, 10))
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda at: array.__setitem__(at, expected[at]), np.ndindex(9, 10)))
-    assert_array_equal(array[:], expected)
+@pytest.fixture(params=["folder", "fsspec", "obstore", "s3"])
+def store(request, path):
+    if request.param == "s3":
+        return ObjectStore(request.getfixturevalue("s3").obstore())
+    if request.param == "obstore":
+        return ObjectStore(obstore.store.LocalStore(path, mkdir=True))
+    if request.param == "fsspec":
+        return FsspecStore.from_url(f"file://{path}", storage_options={"auto_mkdir": True})
+    return path
+
+
+def test_writers_that_share_a_shard_lose_nothing(store, monkeypatch):
+    expected = counting((9, 10))
+    with zarr.config.set(OURS), monkeypatch.context() as patch:
+        patch.setattr(BatchedCodecPipeline, "read", None)
+        array = zarr.create_array(store, name="a b/é", **GRID)
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda at: array.__setitem__(at, expected[at]), np.ndindex(9, 10)))
+        array.append(expected)
+        array[8] = 0
+        assert_array_equal(array[9:, [7, 1]], expected[:, [7, 1]])
+    expected = np.vstack([expected[:8], np.zeros((1, 10)), expected])
+    assert_array_equal(zarr.open_array(store, path="a b/é")[:], expected)
+
+
+@pytest.mark.parametrize("kind", ["zip", "web"])
+def test_it_reads_archives_and_web_servers(path, kind, request):
+    """With no group above it, the array lies in a folder that wraps all of the archive."""
+    zarr.create_array(path / "a", **GRID)[:] = counting((9, 10))
+    if kind == "zip":
+        store = ZipStore(shutil.make_archive(path, "zip", path))
+    else:
+        url = request.getfixturevalue("http_server").url_of(path)
+        store = ObjectStore(obstore.store.HTTPStore(url, client_options={"allow_http": True}))
+    request.getfixturevalue("engine_only")
+    array = zarr.open_array(store, path="a", zarr_format=3)
+    assert_array_equal(array[1:, 2:], counting((9, 10))[1:, 2:])
+    store.close()
+
+
+def test_a_place_without_the_array_is_not_read_as_fill_values(path, tmp_path, monkeypatch):
+    zarr.create_array(path, **GRID)[:] = 1
+    elsewhere = Place(str(tmp_path / "elsewhere"))
+    monkeypatch.setattr(zarr_bridge, "native_place", lambda store, writing: elsewhere)
+    with zarr.config.set(OURS), pytest.warns(RuntimeWarning, match="without the safe commit"):
+        assert_array_equal(zarr.open_array(path)[:], 1)
 
 
 def test_it_follows_a_resize_and_a_nested_path(engine_only, path):

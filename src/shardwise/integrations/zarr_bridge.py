@@ -2,25 +2,33 @@
 
 import asyncio
 import json
-from typing import Any
+import warnings
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import zarr
-from numpy.typing import NDArray
 from zarr.buffer import default_buffer_prototype
-from zarr.storage import LocalStore as LocalZarrStore
+from zarr.storage import FsspecStore
 
 from shardwise.engine.stored import StoredArray
-from shardwise.errors import MetadataError
+from shardwise.errors import MetadataError, ShardwiseError
 from shardwise.format.documents import V2_ARRAY_KEY, V3_KEY
 from shardwise.format.geometry import Shape
 from shardwise.format.metadata import ArrayMetadata, parse_array
 from shardwise.integrations.zarr_batches import Batch, Entry, split_path
+from shardwise.stores import open_store
 from shardwise.stores.base import Access
-from shardwise.stores.local import LocalStore
+from shardwise.stores.zarr_native import Place, native_place
 
 # A read up to this size from a local disk is over sooner than another thread could take it on.
 _INLINE_BYTES = 2 << 20
+
+
+class _Address(NamedTuple):
+    place: Place
+    path: str
+    writing: bool
 
 
 class Bridge:
@@ -29,71 +37,115 @@ class Bridge:
     def __init__(self, metadata: ArrayMetadata) -> None:
         self._metadata = metadata
         self._access = Access(
-            write=True,
             fsync=zarr.config.get("codec_pipeline.fsync", True),
             locking=zarr.config.get("codec_pipeline.locking", True),
         )
-        self._opened: tuple[str, StoredArray] | None = None
+        self._opened: tuple[_Address | None, StoredArray | None] = None, None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_opened": None}  # Dask names an array by its pickle.
+        return vars(self) | {"_opened": (None, None)}  # Dask names an array by its pickle.
 
-    def can_read(self, entry: Entry, out: Any) -> bool:
-        return (
+    async def read(self, entries: list[Entry], out: Any, drop_axes: Shape) -> bool:
+        """False, with nothing done, if this is for zarr-python."""
+        can_read = (
             isinstance(out, np.ndarray)
             and out.dtype == self._metadata.dtype
             and out.flags.writeable
-            and getattr(entry[1].config, "read_missing_chunks", True)
+            and getattr(entries[0][1].config, "read_missing_chunks", True)
         )
-
-    def can_write(self, entry: Entry, values: Any) -> bool:
-        pipeline = self._metadata.pipeline
-        return (
-            isinstance(values, np.ndarray | np.generic)
-            and self._metadata.zarr_format == 3
-            and bool(pipeline and pipeline.can_encode)
-            and not entry[0].store.read_only
-            and not entry[1].config.write_empty_chunks
-        )
-
-    async def read(self, entries: list[Entry], out: NDArray[Any], drop_axes: Shape) -> None:
-        stored, batch = self._locate(entries, drop_axes)
+        if not (can_read and (stored := await self._locate(entries[0][0]))):
+            return False
+        batch = Batch(entries, drop_axes, self._metadata)
+        stored = self._grown(stored, batch.reach)
         nbytes = max(out.nbytes, stored.metadata.chunk_nbytes)
         if nbytes <= _INLINE_BYTES and stored.store.concurrency == 1:
             batch.read(stored, out)
         else:
             await asyncio.to_thread(batch.read, stored, out)
+        return True
 
-    async def write(self, entries: list[Entry], values: Any, drop_axes: Shape) -> None:
-        stored, batch = self._locate(entries, drop_axes)
-        await asyncio.to_thread(batch.write, stored, np.asarray(values))
-
-    def _locate(self, entries: list[Entry], drop_axes: Shape) -> tuple[StoredArray, Batch]:
-        first = entries[0][0]
-        folder = f"{first.store.root.absolute()}/{split_path(first.path, self._metadata)[0]}"
+    async def write(self, entries: list[Entry], values: Any, drop_axes: Shape) -> bool:
+        """False, with nothing done, if this is for zarr-python."""
+        file, spec = entries[0][:2]
+        pipeline = self._metadata.pipeline
+        can_write = (
+            isinstance(values, np.ndarray | np.generic)
+            and self._metadata.zarr_format == 3
+            and pipeline
+            and pipeline.can_encode
+            and not spec.config.write_empty_chunks
+        )
+        if not (can_write and (stored := await self._locate(file)) and stored.store.access.write):
+            return False
         batch = Batch(entries, drop_axes, self._metadata)
-        return self._open(folder, batch.reach), batch
+        try:
+            await asyncio.to_thread(
+                batch.write, self._grown(stored, batch.reach), np.asarray(values)
+            )
+        finally:
+            if isinstance(file.store, FsspecStore):  # It keeps listings, which are stale now.
+                file.store.fs.invalidate_cache()
+        return True
 
-    def _open(self, folder: str, reach: Shape) -> StoredArray:
-        known, stored = self._opened or (None, None)
-        metadata = stored.metadata if stored else self._metadata
-        shape = tuple(map(max, reach, metadata.geometry.shape))
-        if stored is None or known != folder or shape != metadata.geometry.shape:
-            metadata = parse_array(metadata.document | {"shape": list(shape)}, folder)
-            stored = StoredArray(LocalStore(folder, self._access), metadata)
-            self._opened = folder, stored
+    async def _locate(self, file: Any) -> StoredArray | None:
+        writing = not file.store.read_only
+        if (place := native_place(file.store, writing=writing)) is None:
+            return None
+        address = _Address(place, split_path(file.path, self._metadata)[0], writing)
+        known, stored = self._opened
+        if known != address:
+            stored = await asyncio.to_thread(self._open, address)
+            self._opened = address, stored
         return stored
 
+    def _open(self, address: _Address) -> StoredArray | None:
+        (location, options), path, writing = address
+        is_web = location.startswith(("http://", "https://"))
+        access = replace(self._access, write=writing and not is_web)
+        try:
+            # Without the path, a ZIP file would open at the folder that wraps all else in it.
+            if "://" in location:
+                store = open_store(location, access, options).child(path)
+            else:
+                store = open_store(f"{location}/{path}", access)
+            # Our client may find other settings than theirs did, and another place would read as
+            # fill values.
+            if store.stat(key := _document_key(self._metadata.zarr_format)):
+                return StoredArray(store, self._metadata)
+            reason = f"{store} has no {key}."
+        except ShardwiseError as error:
+            reason = str(error)
+        warnings.warn(
+            f"shardwise leaves an array to zarr-python, without the safe commit: {reason}",
+            RuntimeWarning,
+            stacklevel=1,  # The caller is on another thread.
+        )
+        return None
 
-def bridge_to(theirs: Any, store: Any) -> Bridge | None:
+    def _grown(self, stored: StoredArray, reach: Shape) -> StoredArray:
+        shape = tuple(map(max, reach, stored.geometry.shape))
+        if shape == stored.geometry.shape:
+            return stored
+        document = stored.metadata.document | {"shape": list(shape)}
+        grown = StoredArray(stored.store, parse_array(document, str(stored.store)))
+        address, current = self._opened
+        if current is stored:
+            self._opened = address, grown
+        return grown
+
+
+def bridge_to(theirs: Any) -> Bridge | None:
     """None unless the kernel can decode the array that has zarr-python's metadata `theirs`."""
-    # A subclass of the store may keep its values in another way.
-    if type(store) is not LocalZarrStore or theirs.dtype.to_native_dtype().kind not in "biufc":
+    if theirs.dtype.to_native_dtype().kind not in "biufc":
         return None
     documents = theirs.update_attributes({}).to_buffer_dict(default_buffer_prototype())
-    document = json.loads(documents[V3_KEY if theirs.zarr_format == 3 else V2_ARRAY_KEY].to_bytes())
+    document = json.loads(documents[_document_key(theirs.zarr_format)].to_bytes())
     try:
         metadata = parse_array(document, "zarr-python's array")
     except MetadataError:
         return None
     return Bridge(metadata) if metadata.pipeline else None
+
+
+def _document_key(zarr_format: int) -> str:
+    return V3_KEY if zarr_format == 3 else V2_ARRAY_KEY

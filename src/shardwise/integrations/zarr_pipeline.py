@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 class CodecPipeline(BatchedCodecPipeline):
     """Select it with `zarr.config.set({"codec_pipeline.path": "shardwise.CodecPipeline"})`.
 
-    It serves arrays of numbers in a `LocalStore`. All else goes to zarr-python's own pipeline.
+    It serves arrays of numbers in a folder, a bucket or a ZIP file. All else goes to zarr-python's
+    own pipeline.
     """
 
     __module__ = "shardwise"  # zarr-python registers a pipeline under its module's name.
@@ -27,16 +28,15 @@ class CodecPipeline(BatchedCodecPipeline):
 
         codecs: Any = create_codec_pipeline(array_metadata)
         pipeline: Self = codecs if type(codecs) is cls else cls.from_codecs(codecs)
-        object.__setattr__(pipeline, "_bridge", bridge_to(array_metadata, store))
+        object.__setattr__(pipeline, "_bridge", bridge_to(array_metadata))
         return pipeline
 
     async def read(
         self, batch_info: Iterable[Any], out: Any, drop_axes: tuple[int, ...] = ()
     ) -> Any:
         entries, cells = list(batch_info), out.as_ndarray_like()
-        if not (self._bridge and entries and self._bridge.can_read(entries[0], cells)):
+        if not (self._bridge and entries and await self._bridge.read(entries, cells, drop_axes)):
             return await super().read(entries, out, drop_axes)
-        await self._bridge.read(entries, cells, drop_axes)
         # zarr-python looks at these only where missing chunks are errors, which we hand back.
         return ({"status": "present"},) * len(entries)
 
@@ -44,7 +44,5 @@ class CodecPipeline(BatchedCodecPipeline):
         self, batch_info: Iterable[Any], value: Any, drop_axes: tuple[int, ...] = ()
     ) -> None:
         entries, cells = list(batch_info), value.as_ndarray_like()
-        if self._bridge and entries and self._bridge.can_write(entries[0], cells):
-            await self._bridge.write(entries, cells, drop_axes)
-        elif entries:
+        if entries and not (self._bridge and await self._bridge.write(entries, cells, drop_axes)):
             await super().write(entries, value, drop_axes)
