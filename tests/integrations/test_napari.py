@@ -40,6 +40,21 @@ def test_channels_and_labels_line_up(request, viewer, path, kind, place):
     assert_array_equal(second._slice.image.raw, values[1, :, ::2, ::2])
 
 
+def test_labels_take_their_colours_and_none_is_hidden(viewer, image, path):
+    colors = [
+        {"label-value": 2, "rgba": [255, 0, 51, 255]},
+        {"label-value": 300, "rgba": [0, 255, 0, 255]},
+        {"label-value": 3, "rgba": "red"},
+        {"label-value": 4},
+        None,
+    ]
+    attributes = zarr.open_group(path / "labels/cells").attrs
+    attributes["ome"] = attributes["ome"] | {"image-label": {"colors": colors}}
+    labels = viewer.open(path, plugin="shardwise")[-1]
+    shown = labels.colormap.map(np.array([0, 2, 3, 4, 5], "u1"))
+    np.testing.assert_allclose(shown, [[0] * 4, [1, 0, 0.2, 1], *[[0.5, 0.5, 0.5, 1]] * 3])
+
+
 def test_labels_and_arrays_open_alone(viewer, image, path):
     [labels] = viewer.open(path / "labels/cells", plugin="shardwise")
     [plain] = viewer.open(path / "s1", plugin="shardwise")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from shardwise.integrations.views import Rearranged
 from shardwise.opening import open
 
 Layer = tuple[Any, dict[str, Any], str]
+
+_GREY = np.array([0.5, 0.5, 0.5, 1])
 
 
 def get_reader(path: str | list[str]) -> Callable[[str], list[Layer]] | None:
@@ -39,12 +42,31 @@ def read_layers(path: str) -> list[Layer]:
     scene = open_scene(node)
     image = scene.open_image()
     if is_label(node.attrs):
-        return [_layer(image, image, 0, {"name": name}, "labels")]
-    labels = [
-        _layer(scene.open_labels(label), image, 0, {"name": label}, "labels")
-        for label in scene.label_names()
-    ]
+        return [_label_layer(image, image, name)]
+    labels = [_label_layer(scene.open_labels(n), image, n) for n in scene.label_names()]
     return [*_channel_layers(image, name), *labels]
+
+
+def _label_layer(labels: Pyramid, image: Pyramid, name: str) -> Layer:
+    settings: dict[str, Any] = {"name": name}
+    if colors := _label_colors(labels):
+        # napari would hide the labels that are not listed.
+        settings["colormap"] = {None: _GREY, 0: np.zeros(4)} | colors
+    return _layer(labels, image, 0, settings, "labels")
+
+
+def _label_colors(labels: Pyramid) -> dict[int | None, Any]:
+    """What `image-label` says. It is only advice, so whatever is unusable is left out."""
+    about = labels.ome.get("image-label")
+    listed = about.get("colors") if isinstance(about, dict) else None
+    colors: dict[int | None, Any] = {}
+    for entry in listed if isinstance(listed, list) else []:
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            value, rgba = int(entry["label-value"]), np.array(entry["rgba"], float) / 255
+            labels.arrays[0].dtype.type(value)  # napari fails on a value that cannot occur.
+            if rgba.shape == (4,) and all(0 <= part <= 1 for part in rgba):
+                colors[value] = rgba
+    return colors
 
 
 def _channel_layers(image: Pyramid, name: str) -> Iterator[Layer]:

@@ -67,7 +67,8 @@ class Plate:
         own = dict(zip(self._model.image.names, well.shape, strict=True))
         leading = zip(model.image.names[:-2], model.arrays[0].shape, strict=False)
         depths = [lengths[axis] if own.get(axis) == n else n for axis, n in leading]
-        return self._laid_out(model, f"/labels/{name}", depths)
+        # One field's colours say nothing of the labels in the others.
+        return self._laid_out(replace(model, ome={}), f"/labels/{name}", depths)
 
     @functools.cached_property
     def _labelled(self) -> dict[str, str]:
