@@ -160,3 +160,13 @@ def test_an_array_without_dimension_names_is_named(path):
     with pytest.raises(KeyError, match="bare"):
         opened(path)
     assert not opened(path, drop_variables=["bare"])
+
+
+def test_stale_consolidated_metadata_can_be_passed_over(path):
+    old, new = (xr.Dataset({"v": ("x", np.arange(n))}) for n in (2, 5))
+    new["w"] = new.v + 1
+    old.to_zarr(path, group="g")
+    new.to_zarr(path / "g", mode="w", consolidated=False)
+    assert dict(opened(path, group="g", consolidated=True).sizes) == {"x": 2}
+    assert_identical(opened(path, group="g", consolidated=False), new)
+    assert_identical(xr.open_groups(path, engine="shardwise", consolidated=False)["/g"], new)

@@ -42,10 +42,12 @@ class Backend(BackendEntrypoint):
         drop_variables: str | Iterable[str] | None = None,
         group: str | None = None,
         storage_options: Any = None,
+        consolidated: bool | None = None,
         **decoders: Any,
     ) -> xr.Dataset:
-        root = _open_root(filename_or_obj, group, storage_options)
-        return _dataset(root, dict(root), drop_variables=drop_variables, **decoders)
+        root = _open_root(filename_or_obj, group, storage_options, consolidated)
+        members = _members(root, consolidated)
+        return _dataset(root, members, drop_variables=drop_variables, **decoders)
 
     def open_groups_as_dict(
         self,
@@ -53,10 +55,11 @@ class Backend(BackendEntrypoint):
         *,
         group: str | None = None,
         storage_options: Any = None,
+        consolidated: bool | None = None,
         **decoders: Any,
     ) -> dict[str, xr.Dataset]:
         def walk(node: "Group", path: str) -> Iterator[tuple[str, xr.Dataset]]:
-            members = dict(node)
+            members = _members(node, consolidated)
             # As in xarray's backends, paths are relative if a group was named.
             name = (path[1:] or ".") if group else (path or "/")
             yield name, _dataset(node, members, **decoders)
@@ -64,7 +67,7 @@ class Backend(BackendEntrypoint):
                 if isinstance(member, shardwise.Group):
                     yield from walk(member, f"{path}/{name}")
 
-        return dict(walk(_open_root(filename_or_obj, group, storage_options), ""))
+        return dict(walk(_open_root(filename_or_obj, group, storage_options, consolidated), ""))
 
     def open_datatree(self, filename_or_obj: Any, **arguments: Any) -> xr.DataTree:
         return xr.DataTree.from_dict(self.open_groups_as_dict(filename_or_obj, **arguments))
@@ -107,9 +110,26 @@ class _Variables(AbstractDataStore):
         return variables
 
 
-def _open_root(source: Any, group: str | None, storage_options: Any) -> "Group":
+def _open_root(
+    source: Any, group: str | None, storage_options: Any, consolidated: bool | None
+) -> "Group":
+    from shardwise.group import store_of
+
     root = shardwise.open_group(source, storage_options=storage_options)
-    return shardwise.open_group(root[group]) if group and group.strip("/") else root
+    if not (group and group.strip("/")):
+        return root
+    member = store_of(root).child(group) if consolidated is False else root[group]
+    return shardwise.open_group(member)
+
+
+def _members(group: "Group", consolidated: bool | None) -> dict[str, "Array | Group"]:
+    from shardwise.engine.nodes import find_members
+    from shardwise.group import as_node, store_of
+
+    if consolidated is not False:
+        return dict(group)
+    store = store_of(group)
+    return {name: as_node(store.child(name), own) for name, own in find_members(store).items()}
 
 
 def _dataset(
