@@ -1,6 +1,7 @@
 """New arrays."""
 
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from shardwise.array import Array
 from shardwise.engine.fill import fill_arrays
-from shardwise.engine.nodes import JOURNAL_KEY, create_node, find_node, publish_node
+from shardwise.engine.nodes import JOURNAL_KEY, create_node, find_node, publish_node, read_node
 from shardwise.engine.origins import check_unread, library_of
 from shardwise.engine.stored import StoredArray
 from shardwise.engine.targets import clear_node, holds_node
@@ -47,12 +48,15 @@ def create_array(
 ) -> Array:
     """Create a Zarr v3 array from `shape` and `dtype`, or from `data`, which is streamed.
 
+    `data` is an array of any library, or the path of a Zarr array.
+
     An array from `data` cannot be opened until it is complete. But with `exist_ok`, many jobs may
     race to create the same array: one wins and writes any `data`, and the rest open it at once.
     `overwrite` replaces only a Zarr array or group, and never one that `data` refers to.
     """
     store = open_store(target, Access(True, fsync, locking), storage_options)
     if data is not None:
+        data = _opened(data)
         dimension_names = _names_of(data) if dimension_names is None else dimension_names
         data, dtype = _as_source(data, dtype)
         if shape is not None and as_shape(shape) != tuple(data.shape):
@@ -156,6 +160,27 @@ def _check_same(store: Store, wanted: ArrayMetadata, found: ArrayMetadata, free:
             raise ExistsError(f"{store} holds an array with {name} {theirs}, not {ours}.")
 
 
+def _opened(data: Any) -> Any:
+    """NumPy would take a path for one cell of text, and a group for a list of its names."""
+    if isinstance(data, str | os.PathLike) and not isinstance(data, np.generic):
+        store = open_store(data, Access())
+        if not is_array(document := read_node(store)):
+            raise _not_one_array(f"the group {store}")
+        return Array(StoredArray(store, parse_array(document, str(store))))
+    if isinstance(data, Mapping) or type(data).__name__ == "Group":
+        raise _not_one_array(f"a {type(data).__name__}")
+    if library_of(data) == "h5py" and (data.dtype.metadata or {}).get("vlen") is str:
+        return data.asstr()
+    return data
+
+
+def _not_one_array(what: str) -> ArgumentError:
+    return ArgumentError(
+        f"data must be one array, not {what}. Name an array in it, or copy all of it with "
+        "sw.convert or sw.write_dataset."
+    )
+
+
 def _names_of(data: Any) -> Sequence[str | None] | None:
     if library_of(data) == "xarray":
         return list(map(str, data.dims))
@@ -178,7 +203,8 @@ def _as_source(data: Any, dtype: DTypeLike | None) -> tuple[Any, DTypeLike]:
     # true type, which for a packed netCDF variable is not its `dtype`.
     first = np.asarray(data[(slice(1),) * len(data.shape)])
     if dtype is None:
-        is_number = first.dtype.kind in "biufc"
-        dtype = first.dtype if is_number else data.dtype
+        dtype = first.dtype if first.dtype.kind in "biufc" else data.dtype
+        if dtype == np.dtype(object) and first.size and isinstance(first.flat[0], str):
+            dtype = np.dtypes.StringDType()
     cast(first, storable_dtype(dtype))
     return data, dtype

@@ -172,3 +172,36 @@ def test_an_unknown_shape_is_named(path):
     lazy = da.arange(5)
     with pytest.raises(sw.ShardwiseError, match="compute_chunk_sizes"):
         stored(path, lazy[lazy > 2])
+
+
+def test_a_bare_relative_path_is_a_source_and_a_variables_name_is_not(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stored("heat", VALUES)
+    task = dask.delayed(lambda name: zarr.open_array(name)[...])("heat")
+    with pytest.raises(ValueError, match="source"):
+        stored("heat", da.from_delayed(task, VALUES.shape, VALUES.dtype), overwrite=True)
+    assert_everyone_reads(tmp_path / "heat", VALUES)
+
+    xr.Dataset({"heat": ("x", [1, 2])}, {"x": [0, 1]}).to_netcdf("in.nc")
+    with xr.open_dataset("in.nc") as ds:
+        assert_array_equal(stored("heat", ds.heat, overwrite=True), [1, 2])
+        assert_array_equal(stored("heat", ds.heat.chunk(1) + 1, overwrite=True), [2, 3])
+
+
+def test_a_path_stands_for_its_array_and_a_group_is_refused(tmp_path):
+    group = sw.create_group(tmp_path / "g")
+    group.create_array("a", data=VALUES)
+    for source in (tmp_path / "g/a", str(tmp_path / "g/a")):
+        assert_array_equal(stored(tmp_path / "copy", source, overwrite=True), VALUES)
+    for source in (group, tmp_path / "g", zarr.open_group(tmp_path / "g"), xr.Dataset()):
+        with pytest.raises(sw.ShardwiseError, match="one array"):
+            stored(tmp_path / "copy", source, overwrite=True)
+
+
+def test_text_is_copied_as_text(tmp_path):
+    words = ["a", "çé", ""]
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["words"] = words
+        for source in (file["words"], xr.DataArray(np.array(words, object))):
+            stored(tmp_path / "out", source, overwrite=True)
+            assert zarr.open_array(tmp_path / "out")[:].tolist() == words

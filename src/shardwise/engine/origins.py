@@ -54,9 +54,12 @@ def _lies_in(name: str, target: Store) -> bool:
 
 
 def _places(root: Any) -> Iterator[Store | str]:
-    seen, waiting = {}, [root]
+    seen, waiting = {}, [(root, False)]
     while waiting:
-        value = waiting.pop()
+        value, in_xarray = waiting.pop()
+        # xarray makes its paths absolute, so a bare word there names a variable or a dimension.
+        if in_xarray and isinstance(value, str) and "/" not in value:
+            continue
         if isinstance(value, int | float | slice) or id(value) in seen:
             continue
         seen[id(value)] = value  # Held, so that no other object takes its id.
@@ -65,12 +68,16 @@ def _places(root: Any) -> Iterator[Store | str]:
         elif isinstance(value, os.PathLike):
             yield os.fsdecode(value)
         elif isinstance(value, str):
-            if len(value) < _MAX_PATH_LENGTH and ("/" in value or "." in value):
+            if len(value) < _MAX_PATH_LENGTH:
                 yield value
         elif library_of(value) == "zarr" and hasattr(value, "store_path"):
             yield from _zarr_places(value.store_path)
         else:
-            waiting.extend(_referents(value))
+            # Within xarray's objects, a Dask graph or a function can still be a user's.
+            library = library_of(value)
+            is_users = library == "dask" or callable(value)
+            in_xarray = library == "xarray" or (in_xarray and not is_users)
+            waiting.extend((referent, in_xarray) for referent in _referents(value))
 
 
 def _zarr_places(place: Any) -> Iterator[Store | str]:
