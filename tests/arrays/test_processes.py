@@ -23,6 +23,28 @@ def test_workers_read_an_array_that_the_parent_has_used(path, method, scale):
             assert_array_equal(values, expected)
 
 
+def test_a_fork_while_another_thread_opens_an_array(path):
+    stored(path, counting((8,)), chunks=(2,), shards=(4,))
+    code = """
+        import os, signal, sys, threading, shardwise as sw
+        inside, forked = threading.Event(), threading.Event()
+        def pause(frame, event, _):
+            if frame.f_code.co_name == "chunks_per_shard":
+                inside.set()
+                forked.wait()
+        sw.open(sys.argv[1])
+        threading.setprofile(pause)
+        threading.Thread(target=sw.open, args=[sys.argv[1]], daemon=True).start()
+        assert inside.wait(60)
+        if not os.fork():
+            signal.alarm(30)
+            os._exit(int(sw.open(sys.argv[1])[7]))
+        forked.set()
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert int(run_python(code, path)) == 8
+
+
 def test_threads_share_an_array(path):
     expected = counting((64, 128, 128))
     array = stored(path, expected, chunks=(8, 32, 32), shards=(16, 64, 64))

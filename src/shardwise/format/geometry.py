@@ -8,7 +8,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+
+from shardwise.format.cached import cached_property
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
