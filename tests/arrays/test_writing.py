@@ -40,6 +40,36 @@ def test_values_that_do_not_fit_change_nothing(path, values):
     assert files_in(path) == before
 
 
+@pytest.mark.parametrize(
+    ("dtype", "fill", "values"),
+    [(object, b"", [b"a", b"b", "c"]), ("m8", None, np.array([1, 2, 3], "m8[h]"))],
+)
+def test_values_that_only_numpy_could_hold_change_nothing(path, dtype, fill, values):
+    array = sw.create_array(path, shape=3, dtype=dtype, fill_value=fill, chunks=1, shards=None)
+    with pytest.raises(sw.ShardwiseError, match="cannot be stored"):
+        array[...] = values
+    assert list(files_in(path)) == ["zarr.json"]
+
+
+@pytest.mark.parametrize(("dtype", "advice"), [(object, "dtype=str"), ("(2,)u1", "axes")])
+def test_a_type_that_zarr_lacks_is_refused_with_advice(path, dtype, advice):
+    with pytest.raises(sw.ShardwiseError, match=advice):
+        sw.create_array(path, shape=3, dtype=dtype)
+
+
+def test_a_mask_is_ignored_as_numpy_does(path):
+    expected = np.zeros(3, "f4")
+    array = stored(path, expected)
+    array[...] = expected[...] = np.ma.array([1, -999, 3], mask=[0, 1, 0])
+    assert_everyone_reads(path, expected)
+
+
+def test_the_chunk_of_a_0d_array_is_an_array(path):
+    chunk = sw.create_array(path, data=7).read_chunks([()])[()]
+    assert isinstance(chunk, np.ndarray)
+    assert chunk == 7
+
+
 def test_mode_r_refuses_every_write(path):
     stored(path, counting((4,)), chunks=(2,))
     before, array = files_in(path), sw.open(path)

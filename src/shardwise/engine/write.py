@@ -80,11 +80,21 @@ def cast(values: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     """`values` as an array of `dtype`. Axes that only repeat are not expanded."""
     try:
         if not isinstance(values, np.ndarray) or values.dtype == dtype:
-            return np.asarray(values, dtype)
+            return _converted(values, dtype)
         once = values[(..., *(slice(None) if step else slice(1) for step in values.strides))]
-        return np.broadcast_to(np.asarray(once, dtype), values.shape)
-    except (TypeError, ValueError, OverflowError) as error:
+        return np.broadcast_to(_converted(once, dtype), values.shape)
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise ArgumentError(f"These values cannot be stored as {dtype}: {error}") from error
+
+
+def _converted(values: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """For two types, NumPy takes values that the stored array cannot hold."""
+    array = np.asarray(values, dtype)
+    if dtype.kind in "Mm" and array.dtype != dtype:
+        raise TypeError(f"it has no unit, and they are {array.dtype}.")
+    if dtype.kind == "O" and not all(isinstance(item, bytes) for item in array.flat):
+        raise TypeError("it holds only bytes. Text needs an array with dtype=str.")
+    return array
 
 
 def broadcast(values: NDArray[Any], shape: Shape) -> NDArray[Any]:

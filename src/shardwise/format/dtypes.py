@@ -62,6 +62,8 @@ def storable_dtype(dtype: DTypeLike) -> np.dtype[Any]:
         parsed = np.dtype(dtype)
     except TypeError as error:
         raise ArgumentError(f"dtype {dtype!r} is not a NumPy data type.") from error
+    if parsed.shape:
+        raise ArgumentError(f"dtype {dtype!r} has axes of its own. Make them axes of the array.")
     if parsed.kind == "T" or parsed == np.dtype(str):
         return np.dtypes.StringDType()
     return parsed.newbyteorder("=") if has_fixed_size(parsed) else parsed
@@ -75,7 +77,9 @@ def dump_type(dtype: np.dtype[Any], fill: Any) -> tuple[Any, Any]:
 
         from zarr.dtype import VariableLengthBytes, parse_dtype
 
-        is_bytes = dtype.kind == "O" and isinstance(fill, bytes)
+        is_bytes = dtype.kind == "O"
+        if is_bytes and not isinstance(fill, bytes):
+            raise ValueError('for text pass dtype=str, and for bytes pass fill_value=b"".')
         zarr_type = VariableLengthBytes() if is_bytes else parse_dtype(dtype, zarr_format=3)
         scalar = zarr_type.default_scalar() if fill is None else zarr_type.cast_scalar(fill)
         with warnings.catch_warnings(action="ignore"):  # That some types await a specification.
