@@ -74,6 +74,7 @@ def test_opening_never_creates(path):
         ({"data_type": "int3"}, "int3"),
         ({"fill_value": 1.5}, "fill value"),
         ({"codecs": []}, "codec"),
+        ({"codecs": {"name": "bytes"}}, "not a list"),
         ({"codecs": [{"name": "bytes"}, {"name": "nonesuch"}]}, "nonesuch"),
         ({"chunk_grid": {"name": "rectilinear"}}, "rectilinear"),
         ({"node_type": "table"}, "node_type"),
@@ -86,6 +87,15 @@ def test_unusable_metadata_names_the_path_and_the_cause(path, change, message):
     (path / "zarr.json").write_text(json.dumps(document | change))
     with pytest.raises(sw.ShardwiseError, match=rf"data\.zarr.*{message}"):
         sw.open(path)[...]
+
+
+@pytest.mark.filterwarnings("ignore:Numcodecs codecs")
+def test_a_codec_that_cannot_encode_names_the_path(path):
+    codec = {"name": "numcodecs.bz2", "configuration": {"level": 99}}
+    array = sw.create_array(path, shape=4, dtype="u1", compressors=codec)
+    with pytest.raises(sw.ShardwiseError, match=r"data\.zarr.*cannot encode"):
+        array[...] = 1
+    assert list(files_in(path)) == ["zarr.json"]
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ class ForeignCodec:
             document["dimension_separator"] = "."
         last = metadata.codecs[-1] if metadata.codecs else {}
         self._is_blosc = isinstance(last, dict) and last.get("id", last.get("name")) == "blosc"
+        self._where = where
         self._key = ".".join("0" * len(chunks)) or "0"
         self._document = {
             V3_KEY if metadata.zarr_format == 3 else V2_ARRAY_KEY: json.dumps(document)
@@ -44,7 +45,12 @@ class ForeignCodec:
 
     def encode(self, values: NDArray[Any]) -> bytes:
         stored: dict[str, Any] = {}
-        self._array(stored)[...] = values
+        try:
+            self._array(stored)[...] = values
+        except MemoryError:
+            raise
+        except Exception as error:  # Each codec has its own kinds.
+            raise MetadataError(f"{self._where}: its codecs cannot encode: {error}") from error
         return bytes(stored[self._key].to_bytes())
 
     def _open(self) -> Any:

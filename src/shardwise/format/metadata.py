@@ -211,6 +211,8 @@ def _sharding(codecs: list[Any], shards: Shape) -> tuple[Shape, list[Any], Index
 
     A shard that is filtered or compressed as a whole cannot be read in parts, so it is one chunk.
     """
+    if not isinstance(codecs, list):
+        raise ValueError(f"the codecs {codecs!r} are not a list")
     rank = len(shards)
     order, rest = split_transposes(codecs, rank)
     if len(rest) != 1 or named(rest[0])[0] != "sharding_indexed":
