@@ -1,6 +1,5 @@
 """A plate, or one well, laid out as one large image."""
 
-import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from shardwise.array import Array
 from shardwise.engine.threads import run_all
 from shardwise.errors import MemberNotFoundError, MetadataError
+from shardwise.format.cached import cached_property
 from shardwise.format.geometry import ceil_div
 from shardwise.format.ome import field_paths, ome_of, shrinkage
 from shardwise.group import Group, store_of
@@ -70,7 +70,7 @@ class Plate:
         # One field's colours say nothing of the labels in the others.
         return self._laid_out(replace(model, ome={}), f"/labels/{name}", depths)
 
-    @functools.cached_property
+    @cached_property
     def _labelled(self) -> dict[str, str]:
         """For each name of labels, the first field that has them."""
         names: dict[str, list[str]] = {}
