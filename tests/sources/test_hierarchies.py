@@ -122,6 +122,22 @@ def test_a_label_with_more_levels_than_its_image_becomes_valid_and_loses_none(pa
     assert sorted(valid(out)["labels/cells"]) == ["0", "1"]
 
 
+def test_a_label_with_fewer_levels_than_its_image_gets_the_others(path, out):
+    source = write_image(path, counting((2, 24, 32)), "cyx", levels=4)
+    cells = counting((3, 4))
+    write_label(path, "cells", cells.repeat(8, 0).repeat(8, 1), "yx", levels=2)
+    with pytest.warns(UserWarning, match="fewer levels"):
+        sw.convert(path, out)
+    assert_same_arrays(source, valid(out))
+    label = valid(out)["labels/cells"]
+    assert transforms(label)[2:] == [("2", [2, 2], [0.5, 0.5]), ("3", [4, 4], [1.5, 1.5])]
+    assert_array_equal(label["3"][...], cells, strict=True)
+    with pytest.warns(UserWarning, match="fewer levels"):
+        report = sw.verify(out, against=path)
+    assert report
+    assert report.compared == 6
+
+
 def test_metadata_past_mending_is_kept_with_a_warning(path, out):
     write_image(path, counting((3, 4, 5)), "yx")
     with pytest.warns(UserWarning, match="not valid.*2 axes"):

@@ -12,6 +12,7 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import shardwise as sw
+from shardwise.conversion.sources import open_dataset
 
 IRIS = Path(iris_sample_data.path)
 DAYS, HOURS = "days since 2000-01-01", "hours since 2000-01-01"
@@ -211,3 +212,86 @@ def test_hdf5_files_go_on_along_a_growing_axis_or_else_are_stacked(tmp_path, out
         with h5py.File(tmp_path / f"{number}.h5", "w") as file:
             file.create_dataset("v", data=values, maxshape=maxshape)
     assert_array_equal(sw.convert(tmp_path / "*.h5", out)["v"][...], np.arange(12).reshape(shape))
+
+
+@pytest.mark.parametrize("form", ["CLASSIC", "64BIT_OFFSET", "64BIT_DATA"])
+@pytest.mark.parametrize("types", [["i2"], ["i2", "i1", "f4"]], ids=str)
+@pytest.mark.parametrize("length", [None, 50])
+def test_netcdf3_must_hold_its_last_value(tmp_path, form, types, length):
+    source = tmp_path / "a.nc"
+    with netCDF4.Dataset(source, "w", format=f"NETCDF3_{form}") as file:
+        file.setncatts({"title": "é", "range": np.arange(3, dtype="i2")})
+        file.createDimension("time", length)
+        file.createDimension("x", 3)
+        for dtype in types:
+            file.createVariable(dtype, dtype, ("time", "x"))[:] = np.full((50, 3), 1.1)
+            file[dtype].units = "K"
+    last = np.array(1.1).astype(f">{types[-1]}").tobytes()
+    end = source.read_bytes().rindex(last) + len(last)
+    os.truncate(source, end)
+    assert len(open_dataset(source).arrays) == len(types)
+    os.truncate(source, end - 1)
+    with pytest.raises(sw.CorruptDataError, match=r"a\.nc has .* cut short"):
+        open_dataset(source)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_float32_packing_decodes_as_after_xarrays_own_writer(tmp_path, out):
+    packing = {"scale_factor": np.float32(0.1), "add_offset": np.float32(273.15)}
+    source = write(tmp_path / "a.nc", [31_111, -999], **packing)
+    sw.convert(source, out)
+    xr.load_dataset(source).to_zarr(tmp_path / "theirs.zarr")
+    xr.testing.assert_identical(xr.open_zarr(out), xr.open_zarr(tmp_path / "theirs.zarr"))
+    assert sw.open(out)["v"][...].tolist() == [31_111, -999]
+
+
+def test_times_from_different_origins_stay_exact(tmp_path, out):
+    starts = np.array(["2001-01-01T00:10:01", "2011-02-01T07:00:07", "2024-05-05T13:31"], "M8[ns]")
+    times = starts[:, None] + np.arange(3) * np.timedelta64(1, "D")
+    for number, part in enumerate(times):
+        xr.Dataset(coords={"time": part}).to_netcdf(tmp_path / f"{number}.nc")
+    with pytest.warns(UserWarning, match="time units"):
+        sw.convert(tmp_path / "*.nc", out)
+    assert_array_equal(xr.open_zarr(out).time, times.ravel())
+
+
+@pytest.mark.parametrize(("feb", "joined"), [([3, 4], [1, 2, 3, 4]), ([2, 3], [2, 3, 1, 2])])
+@pytest.mark.filterwarnings("ignore:The times of")
+def test_times_without_dates_order_the_files_unless_they_overlap(tmp_path, out, feb, joined):
+    for name, times in [("jan", [1, 2]), ("feb", feb)]:
+        xr.Dataset({"v": ("time", times)}, {"time": times}).to_netcdf(tmp_path / f"{name}.nc")
+    assert sw.convert(tmp_path / "*.nc", out)["v"][...].tolist() == joined
+
+
+@pytest.mark.parametrize("lost", ["file", "dataset"])
+def test_a_virtual_dataset_needs_all_its_parts(tmp_path, out, lost):
+    layout = h5py.VirtualLayout((2, 3), "i8")
+    for number, name in enumerate(["0.h5", "/moved/since/1.h5"]):
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            file["part"] = [number + 1] * 3
+        layout[number] = h5py.VirtualSource(name, "part", (3,))
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        file.create_virtual_dataset("v", layout)
+    assert sw.convert(tmp_path / "all.h5", out)["v"][...].tolist() == [[1] * 3, [2] * 3]
+    (tmp_path / "1.h5").unlink()
+    if lost == "dataset":
+        h5py.File(tmp_path / "1.h5", "w").close()
+    with pytest.raises(sw.CorruptDataError, match=r"1\.h5, which is missing"):
+        sw.convert(tmp_path / "all.h5", out, overwrite=True)
+
+
+def test_hdf5_cells_that_are_arrays_become_axes(tmp_path, out):
+    values = np.arange(24, dtype="f4").reshape(2, 3, 4)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", (2,), np.dtype(("f4", (3, 4))))[...] = values
+        file["long"] = np.zeros(2, np.longdouble)
+    with pytest.warns(UserWarning, match="'long' is not converted"):
+        sw.convert(tmp_path / "a.h5", out, chunks=(1, 2, 2), shards=None)
+    assert_array_equal(zarr.open_array(out / "v")[...], values, strict=True)
+
+
+def test_a_filter_that_hdf5_lacks_is_named(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", (4,), "u1", compression=300, allow_unknown_filter=True)
+    with pytest.raises(ValueError, match=r"filter 300.*HDF5_PLUGIN_PATH"):
+        open_dataset(tmp_path / "a.h5")

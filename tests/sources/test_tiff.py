@@ -1,5 +1,8 @@
+import logging
 import os
 import pickle
+import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -12,7 +15,8 @@ from support.ome import axes, counting, transforms, valid
 from support.processes import peak_memory
 
 import shardwise as sw
-from shardwise.conversion.sources import open_dataset
+from shardwise.conversion.sources import open_dataset, tiff_pages
+from shardwise.format.geometry import whole_box
 
 GREY = {"photometric": "minisblack"}
 ENCODINGS = [
@@ -224,3 +228,75 @@ def test_one_huge_uncompressed_plane_is_read_in_parts(tif, out):
     code = "import sys, shardwise; shardwise.convert(*sys.argv[1:], memory='32MB', fsync=False)"
     assert peak_memory(code, tif, out) < 200e6
     assert sw.open(out)["0"][-1, -4:].tolist() == [0, 1, 2, 3]
+
+
+@pytest.fixture
+def no_logging():
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
+@pytest.mark.parametrize(
+    "encoding",
+    [{"imagej": True}, {"ome": True}, {"metadata": None}, {"compression": "zlib"}],
+    ids=str,
+)
+@pytest.mark.usefixtures("no_logging")
+def test_no_cut_loses_planes_or_axes_even_with_logging_off(tif, encoding):
+    def values():
+        cells = open_dataset(tif).arrays["0"].cells
+        return cells[whole_box(cells.shape)]
+
+    tifffile.imwrite(tif, counting((2, 2, 4, 5), "u1"), **GREY, **encoding)
+    whole = values()
+    for size in reversed(range(0, tif.stat().st_size, 3)):
+        os.truncate(tif, size)
+        with suppress(sw.CorruptDataError):
+            assert_array_equal(values(), whole, strict=True)
+
+
+def test_a_private_tag_that_cannot_be_read_costs_nothing(tif, out):
+    tifffile.imwrite(tif, counting((4, 5)), extratags=[(65_000, "s", 0, "a long note", True)])
+    with tifffile.TiffFile(tif) as file:
+        offset = file.pages.first.tags[65_000].offset
+    with tif.open("r+b") as file:
+        file.seek(offset + 8)
+        file.write(b"\xff" * 4)
+    assert_array_equal(sw.convert(tif, out)["0"][...], counting((4, 5)))
+
+
+@pytest.mark.parametrize("shape", [(1200, 1100), (40, 200, 190)], ids=["tiles", "planes"])
+def test_one_read_is_decoded_on_several_threads(tif, shape, monkeypatch):
+    tifffile.imwrite(tif, counting(shape), compression="zlib", tile=(128, 128))
+    meeting, threads, read = threading.Barrier(2, timeout=60), set(), tiff_pages.read_into
+
+    def read_in_company(*arguments):
+        if threading.get_ident() not in threads:
+            threads.add(threading.get_ident())
+            meeting.wait()
+        read(*arguments)
+
+    monkeypatch.setattr(tiff_pages, "thread_count", lambda: 2)
+    monkeypatch.setattr(tiff_pages, "read_into", read_in_company)
+    assert_array_equal(open_dataset(tif).arrays["0"].cells[whole_box(shape)], counting(shape))
+    assert len(threads) == 2
+
+
+def test_planes_with_thumbnails_are_stacked(tmp_path, out):
+    for z, plane in enumerate(counting((3, 80, 70))):
+        with tifffile.TiffWriter(tmp_path / f"z{z}.tif") as file:
+            file.write(plane, metadata=None)
+            file.write(np.zeros((9, 9, 3), "u1"), subfiletype=1, metadata=None)
+    with pytest.warns(UserWarning, match="Thumbnails"):
+        assert_array_equal(sw.convert(tmp_path / "*.tif", out)["0"][...], counting((3, 80, 70)))
+
+
+@pytest.mark.parametrize(
+    "names", ["z0_c0 z0_c1 z1_c0 z1_c1", "dapi_1 dapi_2 gfp_1 gfp_2", "z0.25 z0.5 z1.0 z1.5"]
+)
+def test_names_that_are_no_plain_count_get_a_warning(tmp_path, names):
+    for name in names.split():
+        tifffile.imwrite(tmp_path / f"{name}.tif", counting((4, 5)))
+    with pytest.warns(UserWarning, match="more than one number or word"):
+        open_dataset(tmp_path)

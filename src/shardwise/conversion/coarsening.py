@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from shardwise.conversion.dataset import Cells
-from shardwise.conversion.sources.raw import run_of_cells
+from shardwise.conversion.runs import run_of_cells
 from shardwise.format.geometry import (
     Box,
     Shape,

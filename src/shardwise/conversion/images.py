@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from shardwise.array import Array, stored_of
 from shardwise.conversion.dataset import Dataset
-from shardwise.conversion.levels import image_axes, new_image
+from shardwise.conversion.levels import image_axes, level_factors, new_image
 from shardwise.conversion.sources.hierarchy import open_hierarchy
 from shardwise.engine.nodes import (
     JOURNAL_KEY,
@@ -110,10 +110,7 @@ def as_images(dataset: Dataset, is_label: bool, owner: Owner | None) -> Dataset:
 
 def levels_like(image: ome.Image) -> tuple[int, PerAxis]:
     """The `levels` and `coarsen` that an image's own pyramid has."""
-    first, second = image.levels[0], image.levels[:2][-1]
-    steps = zip(image.names, first.scale, second.scale, strict=True)
-    factors = {name: round(coarse / fine) for name, fine, coarse in steps if coarse > fine > 0}
-    return len(image.levels), factors
+    return len(image.levels), next(iter(level_factors(image)), {})
 
 
 def list_label(label: Store) -> None:

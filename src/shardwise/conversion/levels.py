@@ -2,9 +2,12 @@
 
 import copy
 import functools
+import itertools
 import math
 import re
-from collections.abc import Mapping
+import warnings
+from collections.abc import Container, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from posixpath import basename, dirname, join, normpath
 from typing import Literal, SupportsIndex
@@ -47,9 +50,29 @@ def with_levels(dataset: Dataset, levels: Levels | None, coarsen: PerAxis = 2) -
         # A label follows its image, though it often lacks the image's channel axis.
         owner = _owner(path, images)
         by_name = _factors_by_name(coarsen, images[owner].names)
-        count = _count(levels, _largest(dataset, owner, images[owner]), by_name)
+        largest = _lengths(dataset, owner, images[owner], images[owner].levels[0])
+        count = _count(levels, largest, by_name)
         is_label = owner != path or ome.is_label(dataset.groups[path])
-        _replace_levels(result, path, image, count, by_name, is_label)
+        _replace_levels(result, path, image, [by_name] * (count - 1), is_label)
+    return result
+
+
+def with_label_levels(dataset: Dataset) -> Dataset:
+    """A label needs as many levels as its image. Those that it lacks follow from its last one."""
+    result = replace(dataset, groups=dict(dataset.groups), derived={})
+    for path, attributes in dataset.groups.items():
+        owner = _owner(path, dataset.groups)
+        # Metadata that is past mending stays as it is.
+        with suppress(MetadataError, ArgumentError, ExistsError):
+            if owner != path and ome.ome_of(attributes).get("version") == ome.VERSION:
+                _continue_label(result, path, ome.read_image(dataset.groups[owner], owner))
+    if labels := sorted(p for p in result.groups if result.groups[p] is not dataset.groups[p]):
+        more = f" and {len(labels) - 1} more" if len(labels) > 1 else ""
+        warnings.warn(
+            f"{join(str(dataset.places[0]), labels[0])}{more}: the label has fewer levels than "
+            "its image, so a conversion adds the others.",
+            stacklevel=2,
+        )
     return result
 
 
@@ -60,6 +83,18 @@ def check_levels(levels: Levels) -> None:
             f"levels is {levels!r}; expected 'auto' or a number from 1 to {_MAX_LEVELS}, "
             "which counts the full resolution too."
         )
+
+
+def level_factors(image: ome.Image) -> list[dict[str, int]]:
+    """For each level after the first, the axes along which it is coarser than the one before."""
+    return [
+        {
+            name: round(coarse / fine)
+            for name, fine, coarse in zip(image.names, before.scale, level.scale, strict=True)
+            if coarse > fine > 0
+        }
+        for before, level in itertools.pairwise(image.levels)
+    ]
 
 
 def image_axes(node: ArrayNode, where: str) -> tuple[Document, ...]:
@@ -108,17 +143,17 @@ def _array_as_image(dataset: Dataset) -> Dataset:
     )
 
 
-def _owner(path: str, images: Mapping[str, ome.Image]) -> str:
+def _owner(path: str, images: Container[str]) -> str:
     """The image that a label belongs to. Any other image is its own owner."""
     folder = dirname(path)
     return dirname(folder) if basename(folder) == "labels" and dirname(folder) in images else path
 
 
-def _largest(dataset: Dataset, path: str, image: ome.Image) -> dict[str, int]:
-    node = dataset.arrays.get(_level_path(path, image.levels[0]))
+def _lengths(dataset: Dataset, path: str, image: ome.Image, level: ome.Level) -> dict[str, int]:
+    node = dataset.arrays.get(_level_path(path, level))
     if node is None or len(node.cells.shape) != len(image.axes):
         raise MetadataError(
-            f"{join(str(dataset.places[0]), path)}: the level {image.levels[0].path!r} is no array "
+            f"{join(str(dataset.places[0]), path)}: the level {level.path!r} is no array "
             f"with the axes {image.names}."
         )
     return dict(zip(image.names, node.cells.shape, strict=True))
@@ -158,26 +193,43 @@ def _count(levels: Levels, lengths: dict[str, int], factors: dict[str, int]) -> 
 
 
 def _replace_levels(
-    dataset: Dataset,
-    path: str,
-    image: ome.Image,
-    count: int,
-    by_name: dict[str, int],
-    is_label: bool,
+    dataset: Dataset, path: str, image: ome.Image, steps: list[dict[str, int]], is_label: bool
 ) -> None:
-    where = join(str(dataset.places[0]), path)
-    shape = tuple(_largest(dataset, path, image).values())
-    parent = _level_path(path, image.levels[0])
-    method = _method(dataset.arrays[parent], is_label, where)
-    attributes = dataset.groups[path] = copy.deepcopy(dataset.groups[path])
+    attributes = copy.deepcopy(dataset.groups[path])
     multiscale, *others = ome.multiscales_of(attributes)
     shared = {name for other in others for name in ome.level_paths(other)}
     for old in set(ome.level_paths(multiscale)[1:]) - shared:
         dataset.arrays.pop(normpath(join(path, old)), None)
+    del multiscale["datasets"][1:]
+    method = _add_levels(dataset, path, image, multiscale, steps, is_label)
+    multiscale.pop("metadata", None)  # It tells how the old levels were made.
+    multiscale |= {"type": method} if steps else {}
+    dataset.groups[path] = attributes
 
-    first = multiscale["datasets"][0]
-    level, multiscale["datasets"] = ome.read_level(first, len(shape)), [first]
-    for number in range(1, count):
+
+def _continue_label(dataset: Dataset, path: str, image: ome.Image | None) -> None:
+    label = ome.read_image(dataset.groups[path], path)
+    if image and label and len(label.levels) < len(image.levels):
+        attributes = copy.deepcopy(dataset.groups[path])
+        steps = level_factors(image)[len(label.levels) - 1 :]
+        _add_levels(dataset, path, label, ome.multiscales_of(attributes)[0], steps, True)
+        dataset.groups[path] = attributes
+
+
+def _add_levels(
+    dataset: Dataset,
+    path: str,
+    image: ome.Image,
+    multiscale: Document,
+    steps: list[dict[str, int]],
+    is_label: bool,
+) -> Method:
+    """After the last level that `multiscale` lists, one for each of the `steps`' factors."""
+    where, levels = join(str(dataset.places[0]), path), multiscale["datasets"]
+    level = ome.read_level(levels[-1], len(image.axes))
+    parent, shape = _level_path(path, level), tuple(_lengths(dataset, path, image, level).values())
+    method, derived = _method(dataset.arrays[parent], is_label, where), {}
+    for number, by_name in enumerate(steps, len(levels)):
         factors = _factors(image, shape, by_name, where)
         level = level.coarsened(_level_name(image.levels[0].path, number), factors)
         shape, new = grid_shape(shape, factors), _level_path(path, level)
@@ -186,10 +238,10 @@ def _replace_levels(
                 f"{where}: {level.path!r} is in the way of level {number}. Rename it."
             )
         derive = functools.partial(Coarsened, factors=factors, method=method)
-        dataset.derived[new], parent = DerivedNode(parent, shape, derive), new
-        multiscale["datasets"].append(ome.dump_level(level, like=first))
-    multiscale.pop("metadata", None)  # It tells how the old levels were made.
-    multiscale |= {"type": method} if count > 1 else {}
+        derived[new], parent = DerivedNode(parent, shape, derive), new
+        levels.append(ome.dump_level(level, like=levels[0]))
+    dataset.derived.update(derived)
+    return method
 
 
 def _method(node: ArrayNode, is_label: bool, where: str) -> Method:

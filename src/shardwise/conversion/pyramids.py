@@ -18,8 +18,7 @@ from shardwise.conversion.images import (
     list_label,
 )
 from shardwise.conversion.layouts import plan_dataset
-from shardwise.conversion.levels import Levels, check_levels
-from shardwise.conversion.levels import with_levels as with_levels
+from shardwise.conversion.levels import Levels, check_levels, with_levels
 from shardwise.conversion.occupancy import Occupancy
 from shardwise.conversion.sources.hierarchy import open_hierarchy
 from shardwise.engine.jobs import Job

@@ -6,6 +6,7 @@ from typing import Any
 
 from shardwise.array import Array
 from shardwise.conversion.dataset import Dataset
+from shardwise.conversion.levels import with_label_levels
 from shardwise.conversion.sources.files import is_plain, names_a_data_file, open_files
 from shardwise.conversion.sources.hierarchy import open_hierarchy
 from shardwise.errors import ArgumentError, NotFoundError
@@ -17,14 +18,14 @@ from shardwise.stores.base import Access
 def open_dataset(source: Any, storage_options: StorageOptions = None) -> Dataset:
     """Only metadata is read. Each node has the attributes that it needs in Zarr v3."""
     if isinstance(source, Array | Group):
-        return open_hierarchy(store_of(source))
+        return with_label_levels(open_hierarchy(store_of(source)))
     if isinstance(source, list | tuple) or (_is_local(source) and is_plain(source)):
         if storage_options:
             raise ArgumentError("storage_options apply to URLs, and the source is local.")
         return open_files(source)
     store = open_store(source, Access(), storage_options)
     try:
-        return open_hierarchy(store)
+        return with_label_levels(open_hierarchy(store))
     except NotFoundError as error:
         if _is_local(source) or not names_a_data_file(str(store)):
             raise

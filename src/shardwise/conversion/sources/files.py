@@ -1,9 +1,7 @@
 """Sources that are not Zarr: one file, or the files of a folder, a glob or a list."""
 
 import glob
-import itertools
 import os
-import re
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -12,6 +10,7 @@ from typing import Any
 
 from shardwise.conversion.dataset import Dataset
 from shardwise.conversion.sources.npy import open_npy
+from shardwise.conversion.sources.numbering import warn_of_gap
 from shardwise.conversion.sources.series import open_series
 from shardwise.engine.nodes import JOURNAL_KEY
 from shardwise.errors import ArgumentError, NotFoundError
@@ -98,7 +97,7 @@ def _open(paths: list[Path], folder: Path | None = None) -> Dataset:
     if len(kinds) > 1:
         found = " and ".join(f"{kind} ({path})" for kind, path in kinds.items())
         raise ArgumentError(f"The source mixes {found}. Pick one kind with a glob such as '*.tif'.")
-    _warn_of_gap(paths)
+    warn_of_gap(paths)
     dataset = _read(next(iter(kinds)), [os.path.abspath(path) for path in paths])
     places = tuple(open_store(place, Access()) for place in ([folder] if folder else paths))
     return replace(dataset, places=places + dataset.places)
@@ -161,16 +160,6 @@ def _kind(path: Path) -> str | None:
 
 def _kind_by_suffix(path: Path) -> str | None:
     return next((kind for kind, ends in _SUFFIXES.items() if path.suffix.lower() in ends), None)
-
-
-def _warn_of_gap(paths: list[Path]) -> None:
-    """A lost plane would shift all later ones. Dates skip too, but by more, and are left alone."""
-    numbers = [[int(n) for n in re.findall(r"[0-9]{1,18}", path.stem)] for path in paths]
-    counters = [column for column in zip(*numbers, strict=False) if len(set(column)) > 1]
-    steps = [b - a for a, b in itertools.pairwise(counters[0])] if len(counters) == 1 else []
-    if 1 in steps and (gaps := [n for n, step in enumerate(steps) if 1 < step < 70]):
-        before, after = paths[gaps[0]].name, paths[gaps[0] + 1].name
-        warnings.warn(f"A file may be missing between {before} and {after}.", stacklevel=2)
 
 
 def _warn_of(paths: list[Path]) -> None:

@@ -1,7 +1,5 @@
 """netCDF files. Values stay as they are stored, so that xarray decodes both alike."""
 
-import math
-import os
 import warnings
 from dataclasses import dataclass
 from posixpath import join
@@ -11,7 +9,9 @@ import netCDF4
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.conversion.sources.raw import cut_short, run_of_cells
+from shardwise.conversion.runs import run_of_cells
+from shardwise.conversion.sources.classic import needed_bytes
+from shardwise.conversion.sources.raw import check_size
 from shardwise.conversion.sources.variables import Contents, Variable, reading
 from shardwise.format.dtypes import storable_dtype
 from shardwise.format.geometry import Box, Shape, box_shape
@@ -38,8 +38,8 @@ class _Cells:
 def read_netcdf(path: str) -> Contents:
     contents = Contents(path)
     with reading(path), netCDF4.Dataset(path) as file:
-        if file.data_model.startswith("NETCDF3") and os.path.getsize(path) < _classic_bytes(file):
-            raise cut_short(path, _classic_bytes(file))
+        if file.data_model.startswith("NETCDF3"):
+            check_size(path, needed_bytes(path))
         _add_group(contents, "", file)
     return contents
 
@@ -72,25 +72,3 @@ def _add_group(contents: Contents, path: str, group: Any) -> None:
 
 def _attributes(holder: Any) -> dict[str, Any]:
     return {name: holder.getncattr(name) for name in holder.ncattrs()}
-
-
-def _classic_bytes(file: Any) -> int:
-    """The least size of a netCDF 3 file. The library reads zeros past the end of a short one."""
-
-    def padded(nbytes: int) -> int:
-        return 4 * math.ceil(nbytes / 4)
-
-    def named(name: str) -> int:
-        return 4 + padded(len(name))
-
-    def attribute_bytes(holder: Any) -> int:
-        return 8 + sum(
-            named(name) + 8 + padded(len(value) if isinstance(value, str | bytes) else value.nbytes)
-            for name, value in _attributes(holder).items()
-        )
-
-    header = 24 + attribute_bytes(file) + sum(named(name) + 4 for name in file.dimensions)
-    return header + sum(
-        named(name) + 16 + 4 * v.ndim + attribute_bytes(v) + math.prod(v.shape) * v.dtype.itemsize
-        for name, v in file.variables.items()
-    )

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from posixpath import basename
 from typing import Any
 
@@ -20,6 +21,10 @@ _MARKS = ("_FillValue", "missing_value")
 _PACKING = ("scale_factor", "add_offset", "_Unsigned", *_MARKS)
 _IN_STORED_TERMS = (*_PACKING, "valid_range", "valid_min", "valid_max", "actual_range")
 _CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
+_TIME_UNITS = {
+    word: timedelta(**{word: 1})
+    for word in ("days", "hours", "minutes", "seconds", "milliseconds", "microseconds")
+}
 
 
 @dataclass(frozen=True)
@@ -105,7 +110,7 @@ def _float_type(variable: Variable) -> np.dtype[Any]:
 
 
 def _common_units(files: list[Contents], name: str) -> tuple[str, list[tuple[float, float]]]:
-    """The finest of the files' time units and each file's step to it; no steps if all agree."""
+    """Time units for all files, and each file's step to them; no steps if all agree."""
     terms = [_units_and_calendar(file, name) for file in files]
     (first, calendar), lengths = terms[0], []
     if all(term == terms[0] for term in terms):
@@ -114,21 +119,32 @@ def _common_units(files: list[Contents], name: str) -> tuple[str, list[tuple[flo
         import cftime
 
     for file, (units, own_calendar) in zip(files, terms, strict=True):
-        refusal = f"Cannot join {file.path} to {files[0].path}: {name!r} has"
         if own_calendar != calendar:
-            raise ArgumentError(f"{refusal} the calendars {own_calendar!r} and {calendar!r}.")
+            raise ArgumentError(
+                f"Cannot join {file.path} to {files[0].path}: {name!r} has the calendars "
+                f"{own_calendar!r} and {calendar!r}."
+            )
         try:
             lengths.append(
                 cftime.num2date(1, units, calendar) - cftime.num2date(0, units, calendar)
             )
         except ValueError as error:
-            other = next(text for text, _ in terms if text != units)
-            raise ArgumentError(f"{refusal} the units {units!r} and {other!r}.") from error
-    finest = min(lengths)
-    common = terms[lengths.index(finest)][0]
-    origin = cftime.num2date(0, common, calendar)
+            odd = next(number for number, term in enumerate(terms) if term != terms[0])
+            raise ArgumentError(
+                f"Cannot join {files[odd].path} to {files[0].path}: {name!r} has the units "
+                f"{terms[odd][0]!r} and {first!r}."
+            ) from error
+    finest = terms[lengths.index(min(lengths))][0]
+    origin = cftime.num2date(0, finest, calendar)
     starts = [cftime.num2date(0, units, calendar) - origin for units, _ in terms]
-    return common, [(n / finest, start / finest) for n, start in zip(lengths, starts, strict=True)]
+    # In a unit that divides them all, whole numbers stay whole, and so stay exact as floats.
+    word, unit = next(
+        (word, unit)
+        for word, unit in _TIME_UNITS.items()
+        if not any(span % unit for span in lengths + starts)
+    )
+    common = f"{word} {finest.split(maxsplit=1)[1]}"
+    return common, [(n / unit, start / unit) for n, start in zip(lengths, starts, strict=True)]
 
 
 def _units_and_calendar(file: Contents, name: str) -> tuple[str, str]:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwise.conversion.runs import GAP_BYTES, run_of_cells
 from shardwise.errors import CorruptDataError
 from shardwise.format.geometry import Box, Shape, box_shape, c_strides
 
-_GAP_BYTES = 16 << 10  # Reading this much in vain costs about as much as one more call.
 _BUFFER_BYTES = 2 << 20
 
 
@@ -49,7 +49,7 @@ class RawArray:
             for axis, stride in enumerate(strides)
             if axis == 0
             or strides[axis - 1] > _BUFFER_BYTES
-            or (self.shape[axis] - out.shape[axis]) * stride > _GAP_BYTES
+            or (self.shape[axis] - out.shape[axis]) * stride > GAP_BYTES
         )
         row, step = self.shape[axis + 1 :], max(1, _BUFFER_BYTES // strides[axis])
         corner = self.offset + sum(box[a].start * strides[a] for a in range(axis + 1))
@@ -65,18 +65,17 @@ class RawArray:
                 part[...] = rows[:, *box[axis + 1 :]]
 
 
-def run_of_cells(shape: Shape, dtype: np.dtype[Any], nbytes: int = _GAP_BYTES) -> Shape:
-    """The largest block of at most `nbytes` whose cells follow each other in C order."""
-    strides = c_strides([max(1, n) for n in shape], dtype.itemsize)
-    return tuple(max(1, min(n, nbytes // stride)) for n, stride in zip(shape, strides, strict=True))
-
-
 def read_into(fd: int, offset: int, out: NDArray[Any], path: str) -> None:
     rest = memoryview(out.reshape(-1).view(np.uint8).data)
     while rest:
         if not (count := os.preadv(fd, [rest], offset)):
             raise cut_short(path, offset + len(rest))
         rest, offset = rest[count:], offset + count
+
+
+def check_size(path: str, needed: int) -> None:
+    if os.path.getsize(path) < needed:
+        raise cut_short(path, needed)
 
 
 def cut_short(path: str, needed: int) -> CorruptDataError:

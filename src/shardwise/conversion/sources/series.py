@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from shardwise.conversion.dataset import Cells, Dataset
+from shardwise.conversion.runs import run_of_cells
 from shardwise.conversion.sources.joined import Arranged, Joined
 from shardwise.conversion.sources.packing import in_common_terms, is_time, unpacked
-from shardwise.conversion.sources.raw import run_of_cells
 from shardwise.conversion.sources.variables import Contents, Variable, json_attributes
 from shardwise.errors import ArgumentError
 from shardwise.format.geometry import split_box, whole_box
@@ -49,7 +49,8 @@ def _check_same_variables(files: list[Contents]) -> None:
     for file in files:
         if odd := sorted(file.variables.keys() ^ first.variables.keys()):
             raise ArgumentError(
-                f"Cannot join {file.path} to {first.path}: only one has {odd[0]!r}."
+                f"Cannot join {file.path} to {first.path}: only one has {odd[0]!r}. "
+                "Pick the files of one series with a glob."
             )
 
 
@@ -98,20 +99,24 @@ def _time_order(
     """Names such as "feb.nc" and "jan.nc" do not sort as their times do."""
     clocks = [
         column
-        for _, column in sorted(columns.items(), key=lambda item: basename(item[0]) != dimension)
-        if column[0].dimensions == (dimension,) and _is_clock(column[0])
+        for name, column in sorted(columns.items(), key=lambda item: basename(item[0]) != dimension)
+        if column[0].dimensions == (dimension,)
+        and column[0].cells.dtype.kind in "iuf"
+        and (_is_clock(column[0]) or basename(name) == dimension)
     ]
+    by_name = list(range(len(files)))
     if not clocks:
-        return list(range(len(files)))
+        return by_name
     times = [unpacked(part)[whole_box(part.cells.shape)] for part in clocks[0]]
-    order = sorted(range(len(files)), key=lambda number: times[number].min(initial=np.inf))
+    order = sorted(by_name, key=lambda number: times[number].min(initial=np.inf))
     for before, after in itertools.pairwise(order):
         if times[after].min(initial=np.inf) <= times[before].max(initial=-np.inf):
             warnings.warn(
                 f"The times of {files[before].path} and {files[after].path} overlap. All are kept.",
                 stacklevel=2,
             )
-            break
+            # Times with no date in their units may count from the start of each file.
+            return order if _is_clock(clocks[0][0]) else by_name
     return order
 
 

@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from dataclasses import dataclass, replace
+from pathlib import Path
 from posixpath import join
 from typing import Any
 
@@ -11,8 +12,11 @@ import numpy as np
 import tifffile
 
 from shardwise.conversion.dataset import ArrayNode, Dataset
+from shardwise.conversion.sources.numbering import warn_of_several_series
+from shardwise.conversion.sources.raw import check_size
+from shardwise.conversion.sources.tiff_damage import strictly
 from shardwise.conversion.sources.tiff_metadata import Calibration, calibration_of, description_of
-from shardwise.conversion.sources.tiff_pages import Page, Planes, pages_of, strictly
+from shardwise.conversion.sources.tiff_pages import Page, Planes, pages_of
 from shardwise.conversion.sources.upgrade import whole_window
 from shardwise.errors import ArgumentError, CorruptDataError, MetadataError
 from shardwise.format import ome
@@ -32,6 +36,7 @@ class _Series:
     letters: str  # tifffile's names of the axes before y and x.
     calibration: Calibration
     name: str
+    is_thumbnail: bool
 
 
 def open_tiff(paths: list[str]) -> Dataset:
@@ -39,9 +44,14 @@ def open_tiff(paths: list[str]) -> Dataset:
     found, description = _read_file(paths[0])
     read = {page.path for series in found for page in series.levels[0].pages}
     if not read.issuperset(map(os.path.realpath, paths)):
-        stack = [_only(found)]
-        stack += [_only(_read_file(path)[0]) for path in paths[1:]]
-        found = [_stacked(stack)]
+        files = [found, *(_read_file(path)[0] for path in paths[1:])]
+        found = [_stacked(list(map(_only, files)))]
+        warn_of_several_series(list(map(Path, paths)))
+        if more := [file[0].path for file in files if len(file) > 1 or len(file[0].levels) > 1]:
+            warnings.warn(
+                f"Thumbnails and coarser levels, as in {more[0]}, are left out of the stack.",
+                stacklevel=2,
+            )
     arrays: dict[str, ArrayNode] = {}
     groups: dict[str, Document] = {}
     for number, series in enumerate(found):
@@ -58,12 +68,15 @@ def open_tiff(paths: list[str]) -> Dataset:
 
 def _read_file(path: str) -> tuple[list[_Series], Document]:
     with strictly(path), tifffile.TiffFile(path) as file:
+        # A file that ends within a page's list of tags can pass for one that has no more pages.
+        check_size(path, (file.pages.next_page_offset or 0) + file.tiff.offsetsize)
         found = []
         for number, series in enumerate(file.series):
             planes, letters = _planes(series, path)
             coarser = [_planes(level, path)[0] for level in series.levels[1:]]
             calibration = calibration_of(file, number)
-            found.append(_Series(path, [planes, *coarser], letters, calibration, series.name))
+            levels, is_small = [planes, *coarser], series.keyframe.is_reduced
+            found.append(_Series(path, levels, letters, calibration, series.name, is_small))
         if not found:
             raise CorruptDataError(f"{path} holds no image. It may be cut short.")
         # tifffile's own writer starts a series for each plane that is appended.
@@ -91,6 +104,7 @@ def _planes(series: Any, path: str) -> tuple[Planes, str]:
 
 
 def _only(found: list[_Series]) -> _Series:
+    found = [series for series in found if not series.is_thumbnail] or found
     first = found[0]
     if len(found) > 1:
         raise ArgumentError(

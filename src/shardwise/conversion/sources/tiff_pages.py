@@ -2,13 +2,8 @@
 
 import functools
 import itertools
-import logging
 import math
-import os
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +11,10 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
-from shardwise.conversion.sources.raw import RawArray, cut_short
-from shardwise.errors import CorruptDataError, ShardwiseError
+from shardwise.conversion.sources.raw import RawArray, check_size, read_into
+from shardwise.conversion.sources.tiff_damage import strictly
+from shardwise.engine.threads import run_all
+from shardwise.errors import CorruptDataError
 from shardwise.format.geometry import (
     Box,
     Shape,
@@ -29,39 +26,10 @@ from shardwise.format.geometry import (
     ravel,
     relative_to,
 )
+from shardwise.kernel import thread_count
 
-_errors = ContextVar[list[str] | None]("errors", default=None)
-
-
-@contextmanager
-def strictly(where: str) -> Iterator[None]:
-    """tifffile logs much damage and goes on, with zeros for what is lost. Raise instead."""
-    logger = logging.getLogger("tifffile")
-    logger.addFilter(_note_error)
-    if not logger.isEnabledFor(logging.ERROR):  # Its log is the only sign that it gives.
-        logger.disabled = False
-        logger.setLevel(logging.ERROR)
-    errors: list[str] = []
-    token = _errors.set(errors)
-    try:
-        yield
-    except ShardwiseError:
-        raise
-    except Exception as error:  # Each codec has its own kinds.
-        raise CorruptDataError(f"Cannot read {where}: {error}") from error
-    finally:
-        _errors.reset(token)
-    if errors:
-        raise CorruptDataError(f"{where} is damaged or cut short: {errors[0]}")
-
-
-def _note_error(record: logging.LogRecord) -> bool:
-    errors, message = _errors.get(), record.getMessage()
-    # A tag that cannot be parsed is also logged as an error, but costs no pixels.
-    if errors is None or record.levelno < logging.ERROR or "TiffTag" in message:
-        return True
-    errors.append(message)
-    return False
+# Less than this is decoded sooner than a thread starts on it.
+_THREAD_BYTES = 256 << 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,24 +76,24 @@ class EncodedPage:
         return tuple(map(min, self.encoding.segment, self.encoding.shape))
 
     def __getitem__(self, box: Box) -> NDArray[Any]:
-        encoding = self.encoding
-        out = np.empty(box_shape(box), encoding.dtype)
-        grid = grid_shape(encoding.shape, encoding.segment)
-        with open(self.path, "rb") as file:
-            for coords in blocks_touched(box, encoding.segment):
-                segment, number = block_box(coords, encoding.segment), ravel(coords, grid)
-                part = intersect(segment, box)
-                offset, size = self.extents[number].tolist()
-                if not offset and not size:
-                    out[relative_to(part, box)] = encoding.empty_value
-                    continue
-                file.seek(offset)
-                if len(data := file.read(size)) < size:
-                    raise cut_short(self.path, offset + size)
-                with strictly(f"{self.path} (the strip or tile at byte {offset})"):
-                    values = _decoder(encoding)(data, number, jpegtables=self.jpeg_tables)[0]
-                    out[relative_to(part, box)] = values[None][relative_to(part, segment)]
+        out, segment = np.empty(box_shape(box), self.encoding.dtype), self.encoding.segment
+        with open(self.path, "rb", buffering=0) as file:
+            fill = functools.partial(self._fill, file.fileno(), box, out)
+            run_all(fill, blocks_touched(box, segment), _workers(out, segment))
         return out
+
+    def _fill(self, fd: int, box: Box, out: NDArray[Any], coords: Shape) -> None:
+        encoding = self.encoding
+        segment = block_box(coords, encoding.segment)
+        number = ravel(coords, grid_shape(encoding.shape, encoding.segment))
+        part, (offset, size) = intersect(segment, box), self.extents[number].tolist()
+        if not offset and not size:
+            out[relative_to(part, box)] = encoding.empty_value
+            return
+        read_into(fd, offset, data := np.empty(size, np.uint8), self.path)
+        with strictly(f"{self.path} (the strip or tile at byte {offset})"):
+            values = _decoder(encoding)(data.tobytes(), number, jpegtables=self.jpeg_tables)[0]
+            out[relative_to(part, box)] = values[None][relative_to(part, segment)]
 
 
 Page = RawArray | EncodedPage
@@ -137,7 +105,7 @@ def pages_of(series: Any) -> list[Page]:
         # ImageJ describes only the first page of a large file.
         count = math.prod(series.shape) // math.prod(key.shaped)
         pages: list[Page] = [_raw_page(key, key, offset + n * key.nbytes) for n in range(count)]
-        _check_size(pages[0].path, offset + count * key.nbytes)
+        check_size(pages[0].path, offset + count * key.nbytes)
         return pages
     if missing := sum(page is None for page in series):
         raise CorruptDataError(
@@ -153,7 +121,7 @@ def _page(page: Any, encodings: dict[int, Encoding]) -> Page:
     key, path = page.keyframe, page.parent.filehandle.path
     extents = np.array([page.dataoffsets, page.databytecounts], np.int64).T
     ends = extents.sum(axis=1)
-    _check_size(path, int(ends.max()))
+    check_size(path, int(ends.max()))
     is_one_run = (ends[:-1] == extents[1:, 0]).all() and extents[:, 1].sum() >= key.nbytes
     if key.is_final and is_one_run:
         return _raw_page(page, key, int(extents[0, 0]))
@@ -170,9 +138,10 @@ def _raw_page(page: Any, key: Any, offset: int) -> RawArray:
     return RawArray(page.parent.filehandle.path, offset, key.shaped, dtype)
 
 
-def _check_size(path: str, needed: int) -> None:
-    if os.path.getsize(path) < needed:
-        raise cut_short(path, needed)
+def _workers(out: NDArray[Any], segment: Shape) -> int:
+    """So few that their strips or tiles, as stored and as decoded, take no more than `out`."""
+    each = max(_THREAD_BYTES, 2 * math.prod(segment) * out.itemsize)
+    return max(1, min(thread_count(), out.nbytes // each))
 
 
 @dataclass(frozen=True)
@@ -205,10 +174,17 @@ class Planes:
         for index in itertools.product(*map(range, table.shape[:-1])):
             page, separate, depth, sample = table[index].tolist()
             wanted[page, separate].append((depth, sample, index))
-        for (page, separate), planes in wanted.items():
+
+        def fill(key: tuple[int, int]) -> None:
+            (page, separate), planes = key, wanted[key]
             depths, samples, _ = zip(*planes, strict=True)
             deep, wide = (slice(min(ns), max(ns) + 1) for ns in (depths, samples))
             values = self.pages[page][slice(separate, separate + 1), deep, *box[-2:], wide]
             for depth, sample, index in planes:
                 out[index] = values[0, depth - deep.start, :, :, sample - wide.start]
+
+        # A plane that is large enough has threads of its own.
+        lanes = _workers(out[(0,) * (out.ndim - 2)], self.chunks) if out.size else 1
+        is_encoded = isinstance(self.pages[0], EncodedPage)
+        run_all(fill, wanted, max(1, _workers(out, self.chunks) // lanes) if is_encoded else 1)
         return out

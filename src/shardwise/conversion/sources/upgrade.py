@@ -63,17 +63,13 @@ class _Upgrade:
         return attributes | {"ome": {"version": ome.VERSION} | keys} if keys else attributes
 
     def match_levels(self, path: str, label: Document, image: Document) -> None:
-        """A label needs as many levels as its image."""
+        """A label may list no more levels than its image."""
         images = ome.multiscales_of(image)
         if not images or ome.ome_of(label).get("version") != ome.VERSION:
             return
         count = len(images[0]["datasets"])
         for multiscale in ome.multiscales_of(label):
-            if len(multiscale["datasets"]) < count:
-                self.notes["the label has fewer levels than its image; levels rebuilds both"].add(
-                    path
-                )
-            elif len(multiscale["datasets"]) > count:
+            if len(multiscale["datasets"]) > count:
                 self.notes["levels that its image lacks are kept, but no longer listed"].add(path)
                 ome.set_aside_levels(multiscale, count)
 
