@@ -8,6 +8,11 @@ from support.arrays import assert_everyone_reads, counting, files_in, layouts, s
 from support.processes import peak_memory
 
 import shardwise as sw
+from shardwise.array import stored_of
+from shardwise.engine.commit import Cover, commit_shard
+from shardwise.engine.plans import box_request
+from shardwise.engine.write import encode
+from shardwise.kernel import thread_count
 
 
 @pytest.mark.parametrize(
@@ -165,6 +170,26 @@ def test_each_read_sees_earlier_writes_of_others(path):
     for value in (0, 1, 2, 0, 3):
         zarr.open_array(path)[...] = value
         assert_array_equal(array[...], np.full(8, value))
+
+
+def test_an_abandoned_attempt_does_not_disturb_the_next(path):
+    """A commit that fails leaves its generator to the garbage collector."""
+    chunk_count = 2 * thread_count() + 1  # Several batches.
+    ones = np.ones((chunk_count, 2 << 20), "u1")
+    array = stored_of(stored(path, ones, chunks=(1, 2 << 20), shards=ones.shape))
+    coder, column = array.coder(writing=True), np.zeros((chunk_count, 1), "u1")
+    [plan] = box_request(np.s_[0:chunk_count, 0:1]).plans(coder, column)
+
+    def produce(old):
+        abandoned = encode(array, coder, plan, 0, chunk_count, old)
+        next(abandoned)
+        for batch in encode(array, coder, plan, 0, chunk_count, old):
+            abandoned.close()
+            yield batch
+
+    commit_shard(array, 0, produce, Cover.PART)
+    ones[:, 0] = 0
+    assert np.array_equal(sw.open(path)[...], ones)
 
 
 def test_a_shard_is_never_held_whole(path):

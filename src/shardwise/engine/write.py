@@ -52,13 +52,14 @@ def encode(
     """The plan's chunks `first` to `last`, all of one shard, laid over their `old` cells."""
     if old:
         old.attach(plan, first, last)
+    else:
+        plan.release(first, last)  # What an earlier attempt attached.
     step = thread_count() * max(1, _BATCH_BYTES // stored.metadata.chunk_nbytes)
-    try:
-        for at in range(first, last, step):
-            end = min(at + step, last)
-            yield Encoded(plan.keys(at, end) % stored.geometry.slots, *coder.encode(plan, at, end))
-    finally:
-        plan.release(first, last)
+    for at in range(first, last, step):
+        end = min(at + step, last)
+        yield Encoded(plan.keys(at, end) % stored.geometry.slots, *coder.encode(plan, at, end))
+    # Not under `finally`: an abandoned attempt may be collected while the next one runs.
+    plan.release(first, last)
 
 
 def cover_of(stored: StoredArray, number: int, cells: int) -> Cover:
