@@ -1,12 +1,20 @@
 """Make room for a new array or group, without ever harming what is not ours to replace."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from shardwise.engine.nodes import JOURNAL_KEY, withdraw_node
 from shardwise.errors import ArgumentError, ExistsError
 from shardwise.format.documents import NODE_KEYS
 from shardwise.stores.base import Store
 from shardwise.stores.strays import is_stray
+
+T = TypeVar("T")
+
+# Never stored: only its lock is used.
+_TURN_KEY = ".shardwise-turn"
+# How long to wait for a creator where no lock tells whether it is alive.
+_PATIENCE_SECONDS = 60
 
 
 def holds_node(store: Store, *, for_group: bool = False) -> bool:
@@ -26,6 +34,28 @@ def holds_node(store: Store, *, for_group: bool = False) -> bool:
             )
         holds_node(store.child(name), for_group=True)
     return False
+
+
+def create_in_turn(store: Store, create: Callable[[], T]) -> T:
+    """Let one racing creator finish, its data included, before the next one looks at the place.
+
+    `create` raises ExistsError if another's node or unfinished job is in its way.
+    """
+    with store.transaction(_TURN_KEY):
+        try:
+            return create()
+        except ExistsError:
+            if store.has_files and store.access.locking:  # So the job was no living creator's.
+                raise
+        import tenacity  # Slow to import, and most programs never get here.
+
+        tenacity.Retrying(
+            retry=tenacity.retry_if_result(bool),
+            wait=tenacity.wait_random_exponential(0.02, max=2),
+            stop=tenacity.stop_after_delay(_PATIENCE_SECONDS),
+            retry_error_callback=lambda _: None,
+        )(store.stat, JOURNAL_KEY)
+        return create()
 
 
 def check_apart(target: Store, sources: Iterable[Store]) -> None:
