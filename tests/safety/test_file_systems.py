@@ -4,13 +4,19 @@ import errno
 import fcntl
 import os
 import warnings
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from numpy.testing import assert_array_equal
-from support.arrays import assert_everyone_reads, counting, stored
+from support.arrays import assert_everyone_reads, counting, files_in, stored
+from support.racing import race_in_threads
 
 import shardwise as sw
+from shardwise.group import store_of
 from shardwise.stores import mounts
+from shardwise.stores.base import ANY_VERSION
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*TileWriter")
 
 VALUES = counting((4, 4))
 LAYOUT = {"chunks": (2, 2), "shards": (4, 4)}
@@ -116,3 +122,55 @@ def test_a_link_in_place_of_a_lock_file_is_not_written_through(path):
     with pytest.raises(OSError, match="c/0/0"):
         array[0] = 0
     assert other.read_text() == "keep"
+
+
+@pytest.fixture
+def leave_lock(monkeypatch):
+    """Leave a lock file that may be read but not written, even by root."""
+
+    def checking(file, flags, *rest, **named):
+        if flags & os.O_RDWR and not flags & os.O_EXCL:
+            reading = real_open(file, os.O_RDONLY)
+            try:
+                if not os.fstat(reading).st_mode & 0o200:
+                    failing(errno.EACCES)()
+            finally:
+                os.close(reading)
+        return real_open(file, flags, *rest, **named)
+
+    def leave(file):
+        file.write_bytes(b"half a shard")
+        file.chmod(0o444)
+
+    real_open = os.open
+    monkeypatch.setattr(os, "open", checking)
+    return leave
+
+
+def test_a_lock_file_left_by_another_user_blocks_nobody(path, leave_lock):
+    array = stored(path, VALUES, **LAYOUT)
+    for shift in range(15):
+        leave_lock(path / "c/0/0.__lock")
+        race_in_threads(lambda row, shift=shift: array.__setitem__(row, VALUES[row] + shift), 4)
+        assert_array_equal(array[...], VALUES + shift)
+    assert set(files_in(path)) == {"zarr.json", "c/0/0"}
+
+
+def test_another_users_lock_is_waited_for_while_it_is_held(path, leave_lock):
+    array = stored(path, VALUES, **LAYOUT)
+    with ThreadPoolExecutor() as pool:
+        with store_of(array).transaction("c/0/0") as commit:
+            (path / "c/0/0.__lock").chmod(0o444)
+            writer = pool.submit(array.__setitem__, 0, 9)
+            assert not wait([writer], 0.3).done
+            commit(None, ANY_VERSION)
+        writer.result()
+    assert array[:, 0].tolist() == [9, 0, 0, 0]
+
+
+def test_storing_nothing_makes_no_folders(path):
+    array = sw.create_array(path, shape=(8, 7), dtype="i4", **LAYOUT)
+    array[...] = 0
+    array[1, 1] = 0
+    array.delete_chunks([(0, 0)])
+    assert os.listdir(path) == ["zarr.json"]

@@ -12,6 +12,7 @@ from support.racing import FORKING, race_in_processes, race_in_threads
 
 import shardwise as sw
 from shardwise.group import store_of
+from shardwise.stores.base import Conflict
 
 pytestmark = [FORKING, pytest.mark.filterwarnings("ignore:.*TileWriter")]
 BZ2 = {"name": "numcodecs.bz2", "configuration": {"level": 1}}
@@ -38,6 +39,16 @@ def test_disjoint_tiles_that_share_shards(tmp_path, race, tile):
     race(write, 4)
     for array in arrays:
         assert_array_equal(array[...], values)
+
+
+def test_the_first_writers_of_a_folder(path):
+    """Each has found the shard absent before it holds the lock."""
+    store = store_of(array := empty(path, (2, 2), (1, 1), (2, 2)))
+    with store.transaction("c/0/0") as commit:
+        array[0, 0] = 1
+        with pytest.raises(Conflict):
+            commit([b"made from nothing"], None)
+    assert array[0, 0] == 1
 
 
 def test_all_data_in_the_creating_call(path):
@@ -180,7 +191,7 @@ def test_a_reader_sees_one_version_of_a_shard_and_never_an_older_one(path):
 
 def test_a_child_forked_during_a_write_neither_keeps_nor_frees_the_lock(path):
     array, context = empty(path, (2,), (1,), (2,)), multiprocessing.get_context("fork")
-    started = context.Event()
+    started, array[0] = context.Event(), 1
 
     def write():
         started.set()
@@ -193,4 +204,4 @@ def test_a_child_forked_during_a_write_neither_keeps_nor_frees_the_lock(path):
         child.join(0.3)
         assert child.is_alive()
     child.join(60)
-    assert_array_equal(array[...], [0, 2])
+    assert_array_equal(array[...], [1, 2])

@@ -6,7 +6,7 @@ import os
 import shutil
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
 from shardwise.errors import ShardwiseError, StoreError
 from shardwise.stores.base import (
@@ -108,8 +108,22 @@ class LocalStore(Store):
             return os.listdir(self.root)
         return []
 
+    def transaction(self, key: str) -> AbstractContextManager[Commit]:
+        if "/" in key and not os.path.isdir(os.path.dirname(f"{self.root}/{key}")):
+            return nullcontext(functools.partial(self._commit_first, key))
+        return self._locked_transaction(key)
+
+    def _commit_first(self, key: str, parts: Iterable[Part] | None, expected: Version) -> None:
+        """A lock needs a folder, which is made only once there is something to store in it."""
+        if parts is None and expected in (None, ANY_VERSION) and self.open(key) is None:
+            return
+        with self._locked_transaction(key) as commit:
+            if expected is not ANY_VERSION:
+                self.read(key, 0, 0, expected)  # Unlike `stat`, this asks a file server.
+            commit(parts, expected)
+
     @contextmanager
-    def transaction(self, key: str) -> Iterator[Commit]:
+    def _locked_transaction(self, key: str) -> Iterator[Commit]:
         """What the caller raises, say on reading a source, is not reported as this store's."""
         path = f"{self.root}/{key}"
         with ExitStack() as stack:

@@ -11,9 +11,10 @@ import struct
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from shardwise.errors import StoreError
+from shardwise.stores.strays import LOCK_SUFFIX
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
@@ -25,43 +26,73 @@ _no_fork = threading.RLock()  # So that a child knows every descriptor that it i
 def locked(path: str) -> Iterator[int]:
     """Wait for the lock file at `path`, and yield its descriptor. A dead holder blocks nobody."""
     while True:
-        with _opened(path) as fd:
-            try:
-                _set_lock(fd, held=True)
-            except OSError as error:
-                if error.errno not in _NO_LOCKS:
-                    raise
-                raise StoreError(
-                    f"{path}: this file system offers no locks ({error.strerror}). If no two "
-                    "writers ever share a shard, pass locking=False."
-                ) from error
+        with ExitStack() as stack:
+            if (fd := _take(path, stack)) is not None and _leads_to(path, fd):
+                yield fd
+                return
+
+
+def _take(path: str, stack: ExitStack) -> int | None:
+    """Creating is a step of its own, to tell a forbidden folder from another user's file."""
+    with suppress(FileExistsError):
+        return stack.enter_context(_holding(path, os.O_RDWR | os.O_CREAT | os.O_EXCL))
+    with suppress(FileNotFoundError):  # Its holder has just renamed it.
+        try:
+            return stack.enter_context(_holding(path, os.O_RDWR))
+        except PermissionError:
+            _outlast_other_user(path)
+    return None
+
+
+def _outlast_other_user(path: str) -> None:
+    """Wait for the holder of a lock file that we may only read, and delete it if it is left.
+
+    Readers share their lock, so they take turns through a second one. Otherwise the slower would
+    delete the new file of the faster.
+    """
+    with _holding(path, os.O_RDONLY) as fd:
+        if not _leads_to(path, fd):
+            return
+        with locked(turn := path + LOCK_SUFFIX):
             try:
                 if _leads_to(path, fd):
-                    yield fd
-                    return
+                    os.unlink(path)
             finally:
-                _set_lock(fd, held=False)
+                os.unlink(turn)
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[int]:
+def _holding(path: str, flags: int) -> Iterator[int]:
+    """The lock is shared if the file is opened for reading only."""
     with _no_fork:
-        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        fd = os.open(path, flags | os.O_NOFOLLOW, 0o666)
         _open_locks.add(fd)
     try:
-        yield fd
+        try:
+            _set_lock(fd, fcntl.F_RDLCK if flags == os.O_RDONLY else fcntl.F_WRLCK)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            raise StoreError(
+                f"{path}: this file system offers no locks ({error.strerror}). If no two "
+                "writers ever share a shard, pass locking=False."
+            ) from error
+        try:
+            yield fd
+        finally:
+            _set_lock(fd, fcntl.F_UNLCK)
     finally:
         with _no_fork:
             _open_locks.discard(fd)
             os.close(fd)
 
 
-def _set_lock(fd: int, *, held: bool) -> None:
+def _set_lock(fd: int, kind: int) -> None:
     if sys.platform == "linux":
-        whole_file = struct.pack("hhqqi4x", fcntl.F_WRLCK if held else fcntl.F_UNLCK, 0, 0, 0, 0)
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLKW, whole_file)
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLKW, struct.pack("hhqqi4x", kind, 0, 0, 0, 0))
     else:
-        fcntl.flock(fd, fcntl.LOCK_EX if held else fcntl.LOCK_UN)
+        operations = {fcntl.F_RDLCK: fcntl.LOCK_SH, fcntl.F_WRLCK: fcntl.LOCK_EX}
+        fcntl.flock(fd, operations.get(kind, fcntl.LOCK_UN))
 
 
 def _leads_to(path: str, fd: int) -> bool:
