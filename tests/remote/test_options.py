@@ -4,7 +4,9 @@ import base64
 import logging
 import pickle
 import socket
+import threading
 import traceback
+from datetime import timedelta
 
 import pytest
 from numpy.testing import assert_array_equal
@@ -34,13 +36,76 @@ def test_options_outrank_the_environment(s3, http_server, monkeypatch):
     assert not http_server.requests
 
 
+@pytest.mark.parametrize("name", ["AWS_SESSION_TOKEN", "AWS_SKIP_SIGNATURE"])
+def test_keys_are_not_mixed_with_those_of_the_environment(proxied_s3, monkeypatch, name):
+    monkeypatch.setenv(name, "true")
+    assert_array_equal(create(proxied_s3, VALUES)[...], VALUES)
+    assert not any("x-amz-security-token" in r.headers for r in proxied_s3.proxy.requests)
+
+
+@pytest.mark.parametrize("name", ["token", "aws_session_token"])
+def test_a_session_token_goes_with_its_keys(http_server, tmp_path, name):
+    stored(tmp_path / "bucket" / "a", VALUES)
+    options = {"endpoint": http_server.url, "key": "a", "secret": "b", name: "mine"}
+    sw.open("s3://bucket/a", storage_options=options)
+    assert http_server.requests[0].headers["x-amz-security-token"] == "mine"
+
+
+def test_opening_again_finds_renewed_keys(s3, tmp_path, monkeypatch):
+    create(s3, VALUES)
+    file, options = tmp_path / "credentials", {"endpoint": s3.endpoint, "profile": "lab"}
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
+    text = f"[lab]\naws_access_key_id = {ACCESS_KEY}\naws_secret_access_key = "
+    file.write_text(f"{text}expired")
+    with pytest.raises(StoreError, match="403"):
+        sw.open(s3.url, storage_options=options)
+    file.write_text(text + SECRET_KEY)
+    assert_array_equal(sw.open(s3.url, storage_options=options)[...], VALUES)
+
+
+@pytest.mark.parametrize("timeout", [0.05, "0.05", "50ms", timedelta(milliseconds=50)])
+def test_a_timeout_is_seconds_or_has_a_unit(http_server, timeout):
+    ended = threading.Event()
+    http_server.fault = lambda request: ended.wait(20) and "cut"
+    options = {"timeout": timeout, "retry_timeout": 60, "max_retries": 0}
+    with pytest.raises(StoreError, match="TimedOut"):
+        sw.open(f"{http_server.url}/a", storage_options=options)
+    ended.set()
+
+
+def test_google_takes_the_options_of_gcsfs(google, tmp_path):
+    options = {"endpoint_url": google.url, "project": "lab", "token": "mine"}
+    sw.create_array(google.location, data=VALUES, storage_options=options)
+    assert google.requests[-1].headers["Authorization"] == "Bearer mine"
+    sw.open(google.location, storage_options=google.options | {"token": "google_default"})
+    missing = {"token": tmp_path / "key.json", "anon": True}
+    with pytest.raises(ArgumentError, match=r"key\.json"):
+        sw.open(google.location, storage_options=options | missing)
+
+
+def test_azure_variables_do_not_outrank_a_signature_or_another_account(
+    azure, http_server, monkeypatch
+):
+    sw.create_array(azure.location, data=VALUES, storage_options=azure.options)
+    text = f"AccountName=account;AccountKey={azure.key};BlobEndpoint={azure.url}"
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", text)
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", azure.key)
+    sw.open(azure.location, storage_options={"sas_token": "?sv=1&sig=mine"})
+    assert azure.requests[-1].query == {"sv": "1", "sig": "mine"}
+    assert "Authorization" not in azure.requests[-1].headers
+
+    monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", http_server.url)
+    with pytest.raises(FileNotFoundError):
+        sw.open(azure.location, storage_options={"account_name": "other", "anon": True})
+
+
 def test_options_as_other_tools_and_a_command_line_spell_them(s3):
     create(s3, VALUES)
     keys = {"key": ACCESS_KEY, "secret": SECRET_KEY}
     provided = {"access_key_id": ACCESS_KEY, "secret_access_key": SECRET_KEY, "expires_at": None}
     for options in (
         keys | {"anon": False, "client_kwargs": {"endpoint_url": f"{s3.endpoint}/"}},
-        keys | {"endpoint-url": s3.endpoint, "timeout": "10s", "max_retries": "2", "token": None},
+        keys | {"endpoint-url": s3.endpoint, "timeout": "5m 1s", "max_retries": "2", "token": None},
         {"config": s3.options, "client_options": {"allow_http": True}, "retry_config": QUICK},
         s3.options | {"secret_access_key": f"{SECRET_KEY}\n", "access_key_id": f"{ACCESS_KEY}\r\n"},
         {"endpoint": s3.endpoint, "credential_provider": lambda: provided},

@@ -8,12 +8,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from shardwise.stores.remote.client import Client
 from shardwise.stores.remote.failures import Unanswered
 from shardwise.stores.remote.helper import HelperClient
-from shardwise.stores.remote.options import ENVIRONMENT_PREFIXES, max_retries
+from shardwise.stores.remote.options import ENVIRONMENT_PREFIXES, max_retries, store_arguments
 from shardwise.stores.remote.settings import Settings
 
 T = TypeVar("T")
@@ -28,9 +28,9 @@ def _was_forked() -> bool:
     return False
 
 
-class _Environment(dict[str, str]):
+class _Hidden(dict[str, Any]):
     def __repr__(self) -> str:
-        return "<variables, which may be credentials>"
+        return "<values that may be credentials>"
 
 
 class Connection:
@@ -39,13 +39,13 @@ class Connection:
     # Whether this process may hold a copy of another's obstore.
     needs_helper = "obstore" in sys.modules and _was_forked()
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.variables = settings, _cloud_variables()
+    def __init__(self, settings: Settings, inputs: _Hidden) -> None:
+        self.settings, self.inputs = settings, inputs
         self.takes_suffixes = settings.service != "az"
         self.takes_ranges = self.names_versions = True
         # Whether a condition fails on a deleted key. None until the conditions have been tested.
         self.notices_deletes: bool | None = None
-        self._environment = _Environment(os.environ)
+        self._environment = _Hidden(os.environ)
         self._client: Client | HelperClient | None = None
         self._renew_locks()
         if not self.needs_helper:
@@ -98,19 +98,16 @@ _recent = deque[Connection](maxlen=16)
 
 
 def connect(settings: Settings) -> Connection:
-    variables = _cloud_variables()
+    # Keys in ~/.aws may have been renewed since the last call, and variables changed.
+    names = (name for name in os.environ if name.startswith(ENVIRONMENT_PREFIXES))
+    inputs = _Hidden({name: os.environ[name] for name in names} | store_arguments(settings))
     for connection in _recent.copy():
-        if connection.settings == settings and connection.variables == variables:
+        if connection.settings == settings and connection.inputs == inputs:
             return connection
-    connection = Connection(settings)
+    connection = Connection(settings, inputs)
     _all.add(connection)
     _recent.appendleft(connection)
     return connection
-
-
-def _cloud_variables() -> _Environment:
-    names = (name for name in os.environ if name.startswith(ENVIRONMENT_PREFIXES))
-    return _Environment({name: os.environ[name] for name in names})
 
 
 def _after_fork() -> None:

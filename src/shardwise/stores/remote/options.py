@@ -1,12 +1,12 @@
 """Complete a user's options from the environment, and sort them into obstore's arguments."""
 
-import configparser
 import os
 import re
-from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 from shardwise.errors import ArgumentError
+from shardwise.stores.remote.accounts import ENDPOINT_VARIABLES, with_account, with_own_keys
 from shardwise.stores.remote.settings import Settings
 
 ENVIRONMENT_PREFIXES = ("AWS_", "GOOGLE_", "AZURE_")
@@ -34,19 +34,8 @@ _CLIENT_OPTIONS = (
     "user_agent",
 )
 _RETRY_OPTIONS = ("backoff", "max_retries", "retry_timeout")
-_ENDPOINT_VARIABLES = {
-    "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
-    "gs": ("GOOGLE_BASE_URL",),
-    "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
-}
-_CONNECTION_STRING = {
-    "AccountName": "account_name",
-    "AccountKey": "account_key",
-    "BlobEndpoint": "endpoint",
-    "SharedAccessSignature": "sas_key",
-}
+_SECONDS = r"\d{1,9}(\.\d*)?"
 _SENT_AS_HEADERS = ("access_key_id", "session_token", "token", "bearer_token", "region")
-_AWS_CREDENTIALS = ("access_key_id", "skip_signature", "credential_provider")
 
 
 def max_retries(settings: Settings) -> int:
@@ -58,15 +47,20 @@ def max_retries(settings: Settings) -> int:
 
 def store_arguments(settings: Settings) -> dict[str, Any]:
     """The keyword arguments of obstore's class for the service."""
-    options, service = dict(settings.options), settings.service
-    if service == "s3":
-        options = _aws_defaults(options) | options
-    elif service == "az":
-        text = options.pop("connection_string", os.environ.get("AZURE_STORAGE_CONNECTION_STRING"))
-        options = _azure_defaults(text or "") | options
+    service = settings.service
+    variables = {name: os.environ.get(f"AWS_{name.upper()}") for name in _CLIENT_OPTIONS}
+    options = {name: text for name, text in variables.items() if text and service == "s3"}
+    options = with_account(service, options | settings.options)
+    for name, value in options.items():
+        if name.endswith(("timeout", "interval")) and re.fullmatch(_SECONDS, str(value)):
+            options[name] = timedelta(seconds=float(value))
+        elif name in _SENT_AS_HEADERS and not re.fullmatch("[!-~]*", str(value)):
+            # obstore would panic.
+            raise ArgumentError(f"The storage option {name!r} holds a space or a stray character.")
+    options = with_own_keys(service, options)
 
     endpoints = [options.pop("endpoint", None), options.pop("base_url", None)]
-    endpoints += map(os.environ.get, _ENDPOINT_VARIABLES.get(service, ()))
+    endpoints += map(os.environ.get, ENDPOINT_VARIABLES.get(service, ()))
     if endpoint := next(filter(None, endpoints), ""):
         if not re.fullmatch(r"https?://([\w.-]+|\[[\w:]+\])(:\d+)?(/[\w./~-]*)?", str(endpoint)):
             raise ArgumentError(
@@ -82,9 +76,6 @@ def store_arguments(settings: Settings) -> dict[str, Any]:
         "client_options": _take(options, _CLIENT_OPTIONS),
         "retry_config": _take(options, _RETRY_OPTIONS) | {"max_retries": max_retries(settings)},
     }
-    for name in _SENT_AS_HEADERS:
-        if not re.fullmatch("[!-~]*", str(options.get(name, ""))):  # obstore would panic.
-            raise ArgumentError(f"The storage option {name!r} holds a space or a stray character.")
     if service != "http":
         return arguments | _take(options, ("credential_provider",)) | {"config": options}
     options.pop("skip_signature", None)
@@ -98,50 +89,3 @@ def store_arguments(settings: Settings) -> dict[str, Any]:
 
 def _take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: options.pop(name) for name in names if name in options}
-
-
-def _azure_defaults(connection_string: str) -> dict[str, str]:
-    fields = (field.strip().partition("=") for field in connection_string.split(";"))
-    return {
-        _CONNECTION_STRING[name]: text for name, _, text in fields if name in _CONNECTION_STRING
-    }
-
-
-def _aws_defaults(options: dict[str, Any]) -> dict[str, Any]:
-    """What the AWS tools would use and obstore does not look at. This removes `profile`."""
-    variables = {n[4:].lower(): v for n, v in os.environ.items() if n.startswith("AWS_") and v}
-    defaults = {name: variables[name] for name in _CLIENT_OPTIONS if name in variables}
-    chosen = options.pop("profile", None)
-    name = chosen or variables.get("profile")
-    profile = _aws_profile(name or "default", variables)
-    if "region" in profile and not {"region", "default_region"} & variables.keys():
-        defaults["region"] = profile["region"]
-    if "endpoint_url" in profile and not any(map(os.environ.get, _ENDPOINT_VARIABLES["s3"])):
-        defaults["endpoint"] = profile["endpoint_url"]
-
-    given = options if chosen else variables | options
-    if any(str(given.get(key)).lower() not in ("none", "false") for key in _AWS_CREDENTIALS):
-        return defaults
-    if name and "aws_access_key_id" not in profile:
-        raise ArgumentError(
-            f"The AWS profile {name!r} is missing or holds no access key. For single sign-on or a "
-            "role, set the variables that `aws configure export-credentials --format env` prints, "
-            "or pass a credential_provider in storage_options."
-        )
-    keys = ("access_key_id", "secret_access_key", "session_token")
-    return defaults | {key: profile[f"aws_{key}"] for key in keys if f"aws_{key}" in profile}
-
-
-def _aws_profile(name: str, variables: Mapping[str, str]) -> dict[str, str]:
-    files = (
-        variables.get("config_file", "~/.aws/config"),
-        variables.get("shared_credentials_file", "~/.aws/credentials"),
-    )
-    parser = configparser.RawConfigParser(strict=False)
-    for file in files:
-        try:
-            parser.read(os.path.expanduser(file), "utf-8-sig")
-        except (configparser.Error, UnicodeError):  # Its message quotes the file's lines.
-            raise ArgumentError(f"{file} is not a valid AWS settings file.") from None
-    sections = filter(parser.has_section, (f"profile {name}", name))
-    return {key: value for section in sections for key, value in parser.items(section)}

@@ -28,6 +28,7 @@ _ALIASES = {
     "region_name": "region",
     "requester_pays": "request_payer",
     "headers": "default_headers",
+    "sas_token": "sas_key",
 }
 _NESTED = ("config", "client_kwargs", "client_options", "retry_config")
 

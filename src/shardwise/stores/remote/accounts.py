@@ -1,0 +1,121 @@
+"""Decide whose account is used, where options, variables and the clouds' own files disagree."""
+
+import configparser
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardwise.errors import ArgumentError
+from shardwise.stores.remote.settings import Service
+
+ENDPOINT_VARIABLES = {
+    "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+    "gs": ("GOOGLE_BASE_URL",),
+    "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
+}
+_CONNECTION_STRING = {
+    "AccountName": "account_name",
+    "AccountKey": "account_key",
+    "BlobEndpoint": "endpoint",
+    "SharedAccessSignature": "sas_key",
+}
+_AWS_CREDENTIALS = ("access_key_id", "skip_signature", "credential_provider")
+
+
+@dataclass(frozen=True)
+class _FixedCredentials:
+    """A credential provider, which outranks the variables that obstore reads by itself."""
+
+    values: dict[str, Any] = field(repr=False)
+
+    def __call__(self) -> dict[str, Any]:
+        return self.values | {"expires_at": None}
+
+
+def with_account(service: Service, options: dict[str, Any]) -> dict[str, Any]:
+    """Add what the cloud's own tools would use and obstore does not look at."""
+    options = dict(options)
+    defaults = {"s3": _aws_defaults, "gs": _google_defaults, "az": _azure_defaults}.get(service)
+    return defaults(options) | options if defaults else options
+
+
+def with_own_keys(service: Service, options: dict[str, Any]) -> dict[str, Any]:
+    """obstore would mix the environment's session token or account key into what was given."""
+    if service == "s3" and {"access_key_id", "secret_access_key"} <= options.keys():
+        keys: dict[str, Any] = {
+            name: str(options[name]) for name in ("access_key_id", "secret_access_key")
+        }
+        keys["token"] = options.get("token") or options.get("session_token") or None
+    elif service == "az" and "sas_key" in options and "account_key" not in options:
+        keys = {"sas_token": options["sas_key"]}
+    else:
+        return options
+    return {"credential_provider": _FixedCredentials(keys), "skip_signature": False} | options
+
+
+def _google_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    """This removes gcsfs's `token`, and its `project`, which only making a bucket needs."""
+    options.pop("project", None)
+    token = options.pop("token", "google_default")
+    if not isinstance(token, str | os.PathLike):
+        raise ArgumentError("The storage option 'token' must be a token or a JSON file's path.")
+    if (token := os.fspath(token)).endswith(".json"):
+        return {"application_credentials": os.path.expanduser(token)}
+    return {} if token in ("google_default", "cloud") else {"bearer_token": token}
+
+
+def _azure_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    """This removes `connection_string`."""
+    given = options.pop("connection_string", None)
+    text = given or os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "")
+    fields = (part.strip().partition("=") for part in text.split(";"))
+    found = {
+        _CONNECTION_STRING[name]: value for name, _, value in fields if name in _CONNECTION_STRING
+    }
+    account = options.get("account_name")
+    if not given and account and account != found.get("account_name", account):
+        return {}
+    if "sas_key" in options:
+        found.pop("account_key", None)
+    return found
+
+
+def _aws_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    """This removes `profile`."""
+    variables = {n[4:].lower(): v for n, v in os.environ.items() if n.startswith("AWS_") and v}
+    defaults = {}
+    chosen = options.pop("profile", None)
+    name = chosen or variables.get("profile")
+    profile = _aws_profile(name or "default", variables)
+    if "region" in profile and not {"region", "default_region"} & variables.keys():
+        defaults["region"] = profile["region"]
+    if "endpoint_url" in profile and not any(map(os.environ.get, ENDPOINT_VARIABLES["s3"])):
+        defaults["endpoint"] = profile["endpoint_url"]
+
+    given = options if chosen else variables | options
+    if any(str(given.get(key)).lower() not in ("none", "false") for key in _AWS_CREDENTIALS):
+        return defaults
+    if name and "aws_access_key_id" not in profile:
+        raise ArgumentError(
+            f"The AWS profile {name!r} is missing or holds no access key. For single sign-on or a "
+            "role, set the variables that `aws configure export-credentials --format env` prints, "
+            "or pass a credential_provider in storage_options."
+        )
+    keys = ("access_key_id", "secret_access_key", "session_token")
+    return defaults | {key: profile[f"aws_{key}"] for key in keys if f"aws_{key}" in profile}
+
+
+def _aws_profile(name: str, variables: Mapping[str, str]) -> dict[str, str]:
+    files = (
+        variables.get("config_file", "~/.aws/config"),
+        variables.get("shared_credentials_file", "~/.aws/credentials"),
+    )
+    parser = configparser.RawConfigParser(strict=False)
+    for file in files:
+        try:
+            parser.read(os.path.expanduser(file), "utf-8-sig")
+        except (configparser.Error, UnicodeError):  # Its message quotes the file's lines.
+            raise ArgumentError(f"{file} is not a valid AWS settings file.") from None
+    sections = filter(parser.has_section, (f"profile {name}", name))
+    return {key: value for section in sections for key, value in parser.items(section)}
