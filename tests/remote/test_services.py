@@ -7,6 +7,7 @@ import pytest
 import zarr
 from numpy.testing import assert_array_equal
 from support.arrays import counting, stored
+from support.clouds import Blob
 from support.remote import assert_stored, create, once
 
 import shardwise as sw
@@ -59,7 +60,7 @@ def test_s3_listings_are_paged_and_stop_at_the_folder(s3, proxied_s3):
     client, array = s3.obstore(), create(proxied_s3, shape=(8 * 1001, 8), dtype="u1")
     sw.create_group(f"{s3.url}-neighbour", storage_options=s3.options)
     for n in range(1001):
-        client.put(f"c/{n}/0", b"")
+        client.put(f"c/{n}/0", b"?")
     proxied_s3.proxy.fault = once("short", "GET", "bucket", skip=1)
     assert len(list(stored_of(array).stored_shards())) == 1001
     assert "start-after" in proxied_s3.proxy.requests[-1].query
@@ -67,6 +68,17 @@ def test_s3_listings_are_paged_and_stop_at_the_folder(s3, proxied_s3):
     assert len(s3.keys()) == 7
     assert_stored(s3, VALUES)
     sw.open_group(f"{s3.url}-neighbour", storage_options=s3.options)
+
+
+def test_markers_of_folders_are_not_values_but_empty_files_are(google, tmp_path):
+    in_cloud(google)
+    for name in ("", "c/", "c/0/", "c/9/", "empty/"):
+        google.blobs[f"data.zarr/{name}"] = Blob(b"", 1, {})
+    array = sw.open(google.location, storage_options=google.options)
+    assert_array_equal(sw.convert(array, tmp_path / "copy")[...], VALUES)  # With no warning.
+    google.blobs["data.zarr/c/1/1"] = Blob(b"", 1, {})
+    listed = [entry.key for entry in stored_of(array).store.entries()]
+    assert listed == [*(f"c/{y}/{x}" for y in range(3) for x in range(2)), "zarr.json"]
 
 
 def test_azure_needs_the_size_before_the_index(azure):

@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -79,11 +80,12 @@ class RemoteStore(Store):
         return Entry(key, version.size, version.stamp)
 
     def entries(self) -> Iterator[Entry]:
-        self._check_listing()
-        for page in list_pages(self._connection, self._path):
-            for entry in page:
-                if key := self._relative(entry.key):
-                    yield entry._replace(key=key)
+        """Consoles and mounts store an empty object `name/` for a folder, listed as `name`."""
+        last = Entry("", 0, "")
+        for entry, following in itertools.pairwise(itertools.chain(self._listed(), [last])):
+            is_parent = following.key.startswith(f"{entry.key}/")
+            if entry.size or (not is_parent and self.stat(entry.key)):
+                yield entry
 
     def names(self) -> list[str]:
         self._check_listing()
@@ -103,7 +105,7 @@ class RemoteStore(Store):
 
     def clear(self, keep: str) -> None:
         self.check_writable()
-        keys = [self._prefix + entry.key for entry in self.entries() if entry.key != keep]
+        keys = [self._prefix + entry.key for entry in self._listed() if entry.key != keep]
         for at in range(0, len(keys), _DELETE_BATCH):
             writing.delete(self._connection, keys[at : at + _DELETE_BATCH])
 
@@ -137,6 +139,13 @@ class RemoteStore(Store):
                     "the array to smaller ones."
                 )
         return body
+
+    def _listed(self) -> Iterator[Entry]:
+        self._check_listing()
+        for page in list_pages(self._connection, self._path):
+            for entry in page:
+                if key := self._relative(entry.key):
+                    yield entry._replace(key=key)
 
     def _relative(self, path: str) -> str:
         """Empty for the marker object that some tools store for the folder itself."""
