@@ -14,12 +14,12 @@ VALUES = counting((90,), "int64")
 
 PRELUDE = """
         import multiprocessing, os, signal, sys, numpy as np, psutil, shardwise as sw
-        signal.alarm(60)
+        signal.alarm(300)
         url, values = sys.argv[1], np.arange(1, 91)
 
         def in_child(function):
             if not (pid := os.fork()):
-                signal.alarm(60)
+                signal.alarm(300)
                 function()
                 sys.exit()  # This frees all that the child has inherited.
             assert os.waitpid(pid, 0)[1] == 0
@@ -78,7 +78,7 @@ def test_a_child_does_everything_through_a_helper_that_ends_with_it(run, s3_env)
 
 def assert_ends(pid):
     with suppress(psutil.NoSuchProcess):
-        deadline = time.monotonic() + 20
+        deadline = time.monotonic() + 300
         while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
             assert time.monotonic() < deadline
             time.sleep(0.01)

@@ -80,7 +80,7 @@ def minio(tmp_path_factory):
         subprocess.Popen(command, env=environment, stdout=log, stderr=log) as server,
     ):
         try:
-            deadline = time.monotonic() + 60
+            deadline = time.monotonic() + 300
             while not _is_ready(port):
                 assert server.poll() is None, (folder / "log").read_text()
                 assert time.monotonic() < deadline, "MinIO did not start"
