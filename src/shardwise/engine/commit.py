@@ -43,6 +43,8 @@ class Cover(enum.Enum):
 
 # Given the old shard, yield each new chunk once. It runs again if another writer came between.
 Producer = Callable[[Shard | None], Iterable[Encoded]]
+# The slots and lengths of each batch of chunks, in the order of their bytes.
+_Written = list[tuple[Indices, Indices]]
 
 
 def commit_shard(stored: StoredArray, number: int, produce: Producer, cover: Cover) -> None:
@@ -149,10 +151,10 @@ def _replace(
     old: Shard | None = None,
 ) -> bool:
     """Returns whether the new shard has any chunks."""
-    index = empty_index(stored.geometry.slots)
-    body = _chunk_parts(index, old, produce)
+    written: _Written = []
+    body = _chunk_parts(written, old, produce)
     if (head := next(body, None)) is not None:
-        commit(_framed(stored, index, itertools.chain([head], body)), expected)
+        commit(_framed(stored, written, itertools.chain([head], body)), expected)
     elif expected is not None:
         _empty(stored, number, commit, expected)
     return head is not None
@@ -168,43 +170,49 @@ def _empty(stored: StoredArray, number: int, commit: Commit, expected: Version) 
         commit(None, expected)
         return
     if stored.metadata.index:
-        commit(_framed(stored, empty_index(stored.geometry.slots), []), expected)
+        commit(_framed(stored, [], []), expected)
     else:
         fill = np.broadcast_to(stored.metadata.fill, stored.geometry.chunks)
         commit([stored.foreign_codec.encode(fill)], expected)
 
 
-def _chunk_parts(index: Index, old: Shard | None, produce: Producer) -> Iterator[Part]:
-    """Yield the bytes of all chunks, and note in `index` where each lands."""
-    untouched = np.ones(len(index), bool)
+def _chunk_parts(written: _Written, old: Shard | None, produce: Producer) -> Iterator[Part]:
+    """Yield the bytes of all chunks, and note them in `written`."""
 
     def batches() -> Iterator[Encoded]:
         yield from produce(old)
         if old:
+            untouched = np.ones(len(old.index), bool)
+            for slots, _ in written:
+                untouched[slots] = False
             yield kept_parts(old, np.flatnonzero(untouched))
 
-    size = 0
     for slots, lengths, parts in batches():
-        untouched[slots] = False
-        places = np.stack([size + np.cumsum(lengths) - lengths, lengths], axis=1)
-        index[slots] = np.where(lengths[:, None] > 0, places, ABSENT)
-        size += int(lengths.sum())
+        written.append((slots, lengths))
         stop_if_cancelled()
         yield from filter(part_length, parts)
 
 
-def _framed(stored: StoredArray, index: Index, body: Iterable[Part]) -> Iterator[Part]:
-    """`index` is complete only once `body` has run out."""
+def _index_of(stored: StoredArray, written: _Written, start: int) -> Index:
+    index = empty_index(stored.geometry.slots)
+    if written:
+        slots, lengths = map(np.concatenate, zip(*written, strict=True))
+        index[slots, 0], index[slots, 1] = start + lengths.cumsum() - lengths, lengths
+        index[slots[lengths == 0]] = ABSENT
+    return index
+
+
+def _framed(stored: StoredArray, written: _Written, body: Iterable[Part]) -> Iterator[Part]:
+    """`written` is complete only once `body` has run out."""
     layout = stored.metadata.index
     if layout is None or layout.at_end:
         yield from body
         if layout:
-            yield layout.encode(index, crc32c)
+            yield layout.encode(_index_of(stored, written, 0), crc32c)
         return
     with tempfile.NamedTemporaryFile() as spool:
         for part in body:
             write_part(spool.fileno(), part)
-        index[index[:, 1] > 0, 0] += layout.nbytes
-        yield layout.encode(index, crc32c)
+        yield layout.encode(_index_of(stored, written, layout.nbytes), crc32c)
         file = File(spool.name)
         yield FileRange(file, 0, file.size)

@@ -4,7 +4,6 @@ import itertools
 import math
 import weakref
 from collections.abc import Iterator
-from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from shardwise.engine.foreign import ForeignCodec
 from shardwise.engine.shards import Shard
 from shardwise.engine.threads import run_all
 from shardwise.errors import CorruptDataError, ReadOnlyError, StoreError
+from shardwise.format.cached import cached_property
 from shardwise.format.dtypes import has_fixed_size
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.shard_index import Index

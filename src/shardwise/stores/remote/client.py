@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from shardwise.errors import ArgumentError
+from shardwise.format.cached import cached_property
 from shardwise.stores.base import Conflict, Entry
 from shardwise.stores.remote.failures import Unanswered, redact, secrets_in, translate
 from shardwise.stores.remote.options import store_arguments
