@@ -70,12 +70,13 @@ def test_s3_listings_are_paged_and_stop_at_the_folder(s3, proxied_s3):
     sw.open_group(f"{s3.url}-neighbour", storage_options=s3.options)
 
 
+@pytest.mark.filterwarnings("error:These files")
 def test_markers_of_folders_are_not_values_but_empty_files_are(google, tmp_path):
     in_cloud(google)
     for name in ("", "c/", "c/0/", "c/9/", "empty/"):
         google.blobs[f"data.zarr/{name}"] = Blob(b"", 1, {})
     array = sw.open(google.location, storage_options=google.options)
-    assert_array_equal(sw.convert(array, tmp_path / "copy")[...], VALUES)  # With no warning.
+    assert_array_equal(sw.convert(array, tmp_path / "copy")[...], VALUES)
     google.blobs["data.zarr/c/1/1"] = Blob(b"", 1, {})
     listed = [entry.key for entry in stored_of(array).store.entries()]
     assert listed == [*(f"c/{y}/{x}" for y in range(3) for x in range(2)), "zarr.json"]
