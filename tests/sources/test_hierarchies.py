@@ -138,6 +138,36 @@ def test_a_label_with_fewer_levels_than_its_image_gets_the_others(path, out):
     assert report.compared == 6
 
 
+SCALE, SHIFT = {"type": "scale", "scale": [1, 2, 2]}, {"type": "translation"}
+
+
+@pytest.mark.parametrize(
+    ("untidy", "shift"),
+    [
+        ({"path": "/0"}, None),
+        ({"path": "./0/"}, None),
+        ({"coordinateTransformations": [SHIFT | {"translation": [0, 1, 3]}, SCALE]}, [0, 2, 6]),
+        ({"coordinateTransformations": [SCALE | {"scale": ["2", "2"]}]}, [0, 0, 0]),
+        ({"coordinateTransformations": [{"type": "identity"}, SCALE]}, [0, 0, 0]),
+    ],
+)
+def test_untidy_levels_become_valid_and_stay_in_place(path, out, untidy, shift):
+    source = write_image(path, counting((2, 4, 5)), "cyx")
+    level = {"path": "0", "coordinateTransformations": [SCALE]} | untidy
+    changes = {"datasets": [level], "coordinateTransformations": []}
+    source.attrs["multiscales"] = [source.attrs["multiscales"][0] | changes]
+    with pytest.warns(UserWarning, match="are now"):
+        sw.convert(path, out)
+    assert transforms(valid(out)) == [("0", [1, 2, 2], *filter(None, [shift]))]
+
+
+def test_a_label_of_floats_keeps_its_values_with_a_warning(path, out):
+    write_image(path, counting((4, 5)), "yx")
+    write_label(path, "cells", counting((4, 5), "f4") / 2, "yx")
+    with pytest.warns(UserWarning, match="labels are integers"):
+        assert_array_equal(sw.convert(path, out)["labels/cells/0"][...], counting((4, 5)) / 2)
+
+
 def test_metadata_past_mending_is_kept_with_a_warning(path, out):
     write_image(path, counting((3, 4, 5)), "yx")
     with pytest.warns(UserWarning, match="not valid.*2 axes"):

@@ -325,3 +325,20 @@ def test_a_real_plate_in_place(test_data, out):
     label = image["labels/organoids"]
     blocks = label["0"][0].reshape(270, 4, 320, 4)
     assert_array_equal(label["1"][0], scipy.stats.mode(blocks, axis=(1, 3)).mode)
+
+
+@pytest.mark.parametrize("dtype", ["u8", "i8"])
+def test_means_of_64_bit_integers_are_exact(path, dtype):
+    limits = np.iinfo(dtype)
+    values = np.random.default_rng(0).integers(limits.min, limits.max, (100, 6), dtype)
+    values[:2] = [[limits.min], [limits.max]]
+    sw.create_array(path / "0", data=values)
+    means = sw.build_pyramid(path, levels=2, coarsen=(1, 6))["1"][:, 0]
+    assert means.tolist() == [round(Fraction(sum(row), 6)) for row in values.tolist()]
+
+
+def test_levels_keep_the_packing_of_the_full_resolution(path, out):
+    packing = {"scale_factor": 0.5, "add_offset": 273, "units": "K"}
+    sw.create_array(path / "0", data=counting((8, 8)), attributes=packing | {"note": "large"})
+    assert dict(sw.convert(path / "0", out, levels=3)["2"].attrs) == packing
+    assert dict(sw.build_pyramid(path, levels=3)["2"].attrs) == packing

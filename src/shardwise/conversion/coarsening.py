@@ -111,9 +111,20 @@ def _mean(values: NDArray[Any], factors: Shape) -> Any:
             return _fold(values, factors, np.add, np.result_type(values.dtype, "f8")) / count
     # The narrowest type in which both the sum and the rounding are exact.
     bits = 8 * values.itemsize + count.bit_length() + 1
-    exact = np.float32 if bits <= 24 else np.float64 if bits <= 53 else np.longdouble
+    if bits > 53:
+        return _wide_mean(values.astype(f"{values.dtype.kind}8", copy=False), factors)
+    exact = np.float32 if bits <= 24 else np.float64
     means = np.divide(_fold(values, factors, np.add, exact), count, dtype=exact)
     return np.rint(means, out=means)
+
+
+def _wide_mean(values: NDArray[Any], factors: Shape) -> Any:
+    """No type holds the sum of 64-bit integers, so their halves are summed and divided in turn."""
+    count = math.prod(factors)
+    high, carry = np.divmod(_fold(values >> 32, factors, np.add, values.dtype), count)
+    low_sums = _fold(values & 0xFFFFFFFF, factors, np.add, values.dtype)
+    low, rest = np.divmod((carry << 32) + low_sums, count)
+    return (high << 32) + low + (2 * rest + low % 2 > count)
 
 
 def _mode(values: NDArray[Any], factors: Shape) -> Any:

@@ -25,6 +25,8 @@ Levels = int | Literal["auto"]
 _TOP_LENGTH = 512  # With "auto", the last level is no longer than this.
 _MAX_LEVELS = 64
 _MAX_BLOCK_CELLS = 1 << 22
+# Attributes without which a level's numbers would mean something else than the full resolution's.
+_MEANING = ("scale_factor", "add_offset", "units", "_FillValue", "missing_value")
 
 
 def with_levels(dataset: Dataset, levels: Levels | None, coarsen: PerAxis = 2) -> Dataset:
@@ -229,6 +231,7 @@ def _add_levels(
     level = ome.read_level(levels[-1], len(image.axes))
     parent, shape = _level_path(path, level), tuple(_lengths(dataset, path, image, level).values())
     method, derived = _method(dataset.arrays[parent], is_label, where), {}
+    meaning = {key: v for key, v in dataset.arrays[parent].attributes.items() if key in _MEANING}
     for number, by_name in enumerate(steps, len(levels)):
         factors = _factors(image, shape, by_name, where)
         level = level.coarsened(_level_name(image.levels[0].path, number), factors)
@@ -238,7 +241,7 @@ def _add_levels(
                 f"{where}: {level.path!r} is in the way of level {number}. Rename it."
             )
         derive = functools.partial(Coarsened, factors=factors, method=method)
-        derived[new], parent = DerivedNode(parent, shape, derive), new
+        derived[new], parent = DerivedNode(parent, shape, derive, meaning), new
         levels.append(ome.dump_level(level, like=levels[0]))
     dataset.derived.update(derived)
     return method

@@ -149,6 +149,7 @@ def _plan(root: Store, dataset: Dataset, job: Job) -> dict[str, Fill]:
             same_compressors(like),
             like.fill[()],
             names[path],
+            node.attributes,
         )
         stored[path] = StoredArray(root.child(path), metadata)
         fills[path] = plan_fill(stored[path], node.derive(Array(parent)), job, parent)

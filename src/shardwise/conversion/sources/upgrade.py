@@ -98,6 +98,9 @@ class _Upgrade:
     def _mended(self, path: str, keys: Document) -> Document:
         for multiscale in keys.get("multiscales", []):
             self._mend_levels(path, multiscale)
+            first = self.arrays[_member(path, multiscale["datasets"][0]["path"])]
+            if basename(dirname(path)) == "labels" and first.cells.dtype.kind not in "iu":
+                self.notes["OME-Zarr's labels are integers, but this keeps its type"].add(path)
         if "omero" in keys:
             self._mend_channels(path, keys)
         if "plate" in keys:
@@ -128,13 +131,39 @@ class _Upgrade:
             if len(node.cells.shape) != len(axes):
                 raise ValueError(f"{len(axes)} axes for an array of shape {node.cells.shape}")
             self.arrays[member] = replace(node, dimension_names=tuple(a["name"] for a in axes))
-            if not isinstance(level["path"], str):
-                self.notes["the levels' paths were numbers, and are now text"].add(path)
-                level["path"] = str(level["path"])
+            if level["path"] != (name := _member("", level["path"])):
+                self.notes["the levels' paths are now plain names, as text"].add(path)
+                level["path"] = name
             if not level.get("coordinateTransformations"):
                 self.notes["the levels had no scale, which now follows from their shapes"].add(path)
                 scale = tuple(map(ome.shrinkage, largest, node.cells.shape))
                 level |= ome.dump_level(ome.Level(level["path"], scale, ()))
+            self._mend_transforms(path, level, len(axes))
+        self._mend_transforms(path, multiscale, len(axes))
+
+    def _mend_transforms(self, path: str, holder: Document, rank: int) -> None:
+        """A scale, and then perhaps a translation, each with a number for every axis."""
+        if not (steps := holder.get("coordinateTransformations")):
+            holder.pop("coordinateTransformations", None)
+            return
+        if any(step["type"] != "identity" and step["type"] not in step for step in steps):
+            return  # Its numbers lie in a file.
+        full = [
+            {kind: [neutral] * (rank - len(step[kind])) + step[kind]}
+            for step in steps
+            for kind, neutral in [("scale", 1), ("translation", 0)]
+            if kind in step
+        ]
+        level = ome.read_level({"path": "", "coordinateTransformations": full}, rank)
+        tidy = [
+            {"type": "scale", "scale": list(level.scale)},
+            {"type": "translation", "translation": list(level.translation)},
+        ]
+        if any(step["type"] not in ("identity", "scale", "translation") for step in steps):
+            raise ValueError("0.5 has only scales and translations")
+        if steps not in (tidy, tidy[:1]):
+            self.notes["the transforms are now one scale and one translation"].add(path)
+            holder["coordinateTransformations"] = tidy
 
     def _mend_channels(self, path: str, keys: Document) -> None:
         first = keys["multiscales"][0]["datasets"][0]["path"]
@@ -157,7 +186,7 @@ class _Upgrade:
 
 
 def _member(path: str, name: Any) -> str:
-    return normpath(join(path, str(name)))
+    return normpath(join(path, str(name).lstrip("/")))
 
 
 def whole_window(window: Document, dtype: np.dtype[Any]) -> Document:
