@@ -15,7 +15,8 @@ FOLDER = Path(__file__).resolve().parent
 
 
 def build(folder):
-    settings = ["-Db_sanitize=address", "-Db_lundef=false", "-Doptimization=1", "-Ddebug=true"]
+    # Optimising would take longer than it saves, and a report needs only line numbers.
+    settings = ["-Db_sanitize=address", "-Db_lundef=false", "-Doptimization=0", "-Dc_args=-g1"]
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
     install += ["--no-deps", "--target", folder / "packages", f"-Cbuild-dir={folder / 'build'}"]
     install += [f"-Csetup-args={setting}" for setting in settings]

@@ -1,7 +1,6 @@
 """Groups: named arrays and groups, with attributes."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
 from shardwise.array import Array
@@ -10,6 +9,7 @@ from shardwise.creation import create_array, place_node
 from shardwise.engine.nodes import checked_node, create_node, find_members, find_node, read_catalog
 from shardwise.engine.stored import StoredArray
 from shardwise.errors import ArgumentError, ExistsError, MemberNotFoundError, ReadOnlyError
+from shardwise.format.cached import cached_property
 from shardwise.format.consolidated import Catalog, below
 from shardwise.format.documents import METADATA_KEYS, Document, group_document, is_array
 from shardwise.format.html import group_html

@@ -174,3 +174,13 @@ def test_storing_nothing_makes_no_folders(path):
     array[1, 1] = 0
     array.delete_chunks([(0, 0)])
     assert os.listdir(path) == ["zarr.json"]
+
+
+def test_empty_folders_are_not_in_the_way_of_a_new_array(path):
+    (path / "c/0").mkdir(parents=True)
+    assert_array_equal(stored(path, VALUES, **LAYOUT)[...], VALUES)
+
+
+def test_a_url_pasted_with_spaces_is_no_local_path(http_server, path):
+    stored(path, VALUES)
+    assert_array_equal(sw.open(f" {http_server.url_of(path)}\n")[...], VALUES)

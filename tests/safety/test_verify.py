@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 
@@ -66,6 +67,20 @@ def test_each_damaged_shard_chunk_and_document_is_listed(plate):
     outcome = shardwise("verify", plate)
     assert outcome.code == 1
     assert "Damaged: A/0/c/1/1, chunk (3, 3): " in outcome.out
+
+
+@pytest.mark.parametrize(
+    "unknown", [{"codecs": [{"name": "bytes"}, {"name": "jpegxl"}]}, {"data_type": "bfloat16"}]
+)
+def test_an_unsupported_array_is_neither_damaged_nor_passed(plate, tmp_path, unknown):
+    source, file = shutil.copytree(plate, tmp_path / "source"), plate / "A/1/zarr.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | unknown))
+    report = sw.verify(plate, against=source)
+    assert (report.damaged, report.different, report.compared) == ([], [], 2)
+    assert places(report.unchecked) == [("A/1", None)]
+    outcome = shardwise("verify", plate)
+    assert (outcome.code, outcome.out.startswith("Not checked: A/1: ")) == (1, True)
+    assert outcome.out.endswith("Found no damage, but could not check 1 path.\n")
 
 
 def test_leftovers_are_listed_and_are_no_damage(plate):

@@ -1,4 +1,5 @@
 import pickle
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import obstore.store
@@ -130,3 +131,16 @@ def test_a_store_that_is_a_bucket_gets_conditional_writes(s3):
     assert str(store_of(ours)) == f"{s3.url}/a"
     ours[3] = -1
     assert_array_equal(theirs[2:4], [VALUES[2], [-1] * 12])
+
+
+def test_the_only_member_of_a_zip_store(path):
+    zarr.create_array(path / "a", data=counting((3,)))
+    with storage.ZipStore(shutil.make_archive(path, "zip", path), mode="r") as store:
+        assert sw.open(zarr.open_array(store, path="a", mode="r"))[...].tolist() == [1, 2, 3]
+
+
+def test_a_local_store_whose_path_leads_through_a_link(tmp_path):
+    (tmp_path / "disk/folder").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("disk/folder")
+    array = zarr.create_array(storage.LocalStore(tmp_path / "link/../a"), data=counting((3,)))
+    assert sw.open(array)[...].tolist() == [1, 2, 3]

@@ -20,10 +20,11 @@ class Finding(NamedTuple):
 
 @dataclass
 class Report:
-    """True if nothing is damaged or different. Leftover temporary files are neither."""
+    """True if all was checked, and nothing is damaged or different. Leftovers do not count."""
 
     damaged: list[Finding] = field(default_factory=list)
     different: list[Finding] = field(default_factory=list)
+    unchecked: list[Finding] = field(default_factory=list)
     leftovers: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # Levels of the source that were replaced.
     arrays: int = 0
@@ -34,7 +35,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        return not (self.damaged or self.different)
+        return not (self.damaged or self.different or self.unchecked)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -43,6 +44,7 @@ class Report:
         lines = [
             *(f"Damaged: {finding}" for finding in self.damaged),
             *(f"Different: {finding}" for finding in self.different),
+            *(f"Not checked: {finding}" for finding in self.unchecked),
             *(f"Leftover temporary file: {path}" for path in self.leftovers),
             f"Checked {_count(self.chunks, 'chunk')} in {_count(self.shards, 'file')} "
             f"of {_count(self.arrays, 'array')}.",
@@ -60,13 +62,14 @@ class Report:
                 "a changed value may show only against the source."
             )
         problems = len(self.damaged) + len(self.different)
-        return "\n".join(
-            [*lines, f"Found {_count(problems, 'problem') if problems else 'no damage'}."]
-        )
+        found = _count(problems, "problem") if problems else "no damage"
+        but = f", but could not check {_count(len(self.unchecked), 'path')}"
+        return "\n".join([*lines, f"Found {found}{but if self.unchecked else ''}."])
 
     def sort(self) -> None:
         """Threads find things in any order."""
         self.damaged = natsorted(self.damaged, lambda found: (found.path, found.chunk or ()))
+        self.unchecked = natsorted(self.unchecked, lambda found: found.path)
         self.leftovers = natsorted(self.leftovers)
 
 

@@ -51,16 +51,16 @@ class _Tree:
         self.root, self._report = root, report
         self.documents: dict[str, Document] = {}
         self.arrays: dict[str, StoredArray] = {}
-        self._unusable: set[str] = set()
+        self.unusable: set[str] = set()
         if root.can_list:
             self._walk("", root, frozenset())
         else:
             known = open_dataset(root)
             for path in sorted({*known.groups, *known.arrays}):
                 self._add(path, root.child(path))
-        if "" not in self.documents.keys() | self._unusable:
+        if "" not in self.documents.keys() | self.unusable:
             read_node(root)
-        for path in self.documents.keys() - self.arrays.keys() - self._unusable:
+        for path in self.documents.keys() - self.arrays.keys() - self.unusable:
             report.damaged += self._stale_entries(path)
 
     def _walk(self, path: str, store: Store, above: frozenset[str]) -> None:
@@ -87,17 +87,19 @@ class _Tree:
                 self._walk(_joined(path, name), store.child(name), above | {str(store)})
 
     def _add(self, path: str, store: Store) -> bool:
+        findings = self._report.damaged
         try:
             if (document := find_node(store)) is None:
                 return False
-            self.documents[path] = document
+            # From here on the fault may be ours: a codec or a type that other tools know.
+            self.documents[path], findings = document, self._report.unchecked
             if is_array(document):
                 stored = StoredArray(store, parse_array(document, str(store)))
                 stored.coder()
                 self.arrays[path] = stored
         except MetadataError as error:
-            self._unusable.add(path)
-            self._report.damaged.append(Finding(path, str(error).rstrip(".")))
+            self.unusable.add(path)
+            findings.append(Finding(path, str(error).rstrip(".")))
         return True
 
     def _stale_entries(self, group: str) -> Iterator[Finding]:
@@ -117,7 +119,7 @@ class _Tree:
             if is_member and document["zarr_format"] == zarr_format:
                 actual[name] = document
         for name in actual.keys() | catalog.keys():
-            if prefix + name not in self._unusable and _gist(actual.get(name)) != _gist(
+            if prefix + name not in self.unusable and _gist(actual.get(name)) != _gist(
                 catalog.get(name)
             ):
                 yield Finding(group, f"its consolidated metadata is out of date for {name!r}")
@@ -144,6 +146,8 @@ def _compare(tree: _Tree, original: Dataset, damaged: set[str], report: Report) 
     report.skipped = sorted(_replaced_levels(tree, original))
     for name in sorted(original.arrays.keys() - report.skipped):
         path = _counterpart(tree, original, name)
+        if path in tree.unusable:  # It is listed already, and is not missing.
+            continue
         if path not in tree.arrays:
             report.different.append(Finding(path, "the source has this array, but it is missing"))
         elif path in damaged:
@@ -168,7 +172,7 @@ def _replaced_levels(tree: _Tree, original: Dataset) -> Iterator[str]:
 
 def _counterpart(tree: _Tree, original: Dataset, name: str) -> str:
     """A lone array may have become an image's first level, or that level may stand alone."""
-    if len(original.arrays) == 1 and "" in tree.arrays:
+    if len(original.arrays) == 1 and "" in tree.arrays.keys() | tree.unusable:
         return ""
     attributes = tree.documents.get(name, {}).get("attributes") or {}
     image = None if name in tree.arrays else read_image(attributes, str(tree.root))

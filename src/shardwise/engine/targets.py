@@ -27,7 +27,8 @@ def holds_node(store: Store, *, for_group: bool = False) -> bool:
     if names and any(key in names or store.stat(key) for key in (*NODE_KEYS, JOURNAL_KEY)):
         return True
     for name in names:
-        if not for_group or store.stat(name):
+        # A bucket may keep markers of empty folders, which cannot be deleted.
+        if store.stat(name) or (not for_group and any(store.child(name).entries())):
             raise ExistsError(
                 f"{store} holds {name!r} and is not a Zarr array or group, so shardwise neither "
                 "writes into it nor replaces it. Choose a new or empty folder."

@@ -28,7 +28,7 @@ def open_store(location: Any, access: Access, storage_options: StorageOptions = 
         raise ArgumentError("Expected a path, a URL or a zarr-python object, not ''.")
     if match := re.match(r"file:(//(localhost)?)?(?=/)", text, re.IGNORECASE):
         text = unquote(text[match.end() :])
-    elif re.match(r"[A-Za-z][\w+.:-]*://", text):
+    elif re.match(r"\s*[A-Za-z][\w+.:-]*://", text):
         return _open_url(text, access, storage_options)
     elif match := re.match(r"(s3|gs|az|https?):/", text):
         raise ArgumentError(
@@ -90,5 +90,5 @@ def _open_zarr_object(given: Any, access: Access, storage_options: StorageOption
     from shardwise.stores.zarr_native import native_place
 
     if native := native_place(store, writing=access.write):
-        return open_store(native.location, access, native.storage_options).child(path)
+        return native.open(path, access)
     return ZarrAdapter(store, path, access)

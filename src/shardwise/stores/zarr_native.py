@@ -1,9 +1,12 @@
 """Find the folder, archive or bucket behind one of zarr-python's own stores."""
 
-import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from zarr import storage
+
+from shardwise.stores import open_store
+from shardwise.stores.base import Access, Store, clean_path
 
 # The options of s3fs that obstore has too. Any other changes what a request means.
 _S3FS_OPTIONS = {
@@ -20,30 +23,41 @@ class Place(NamedTuple):
     location: str
     storage_options: dict[str, Any] | None = None
 
+    def open(self, path: str, access: Access) -> Store:
+        if "://" in self.location:
+            return open_store(self.location, access, self.storage_options).child(path)
+        # An archive opened at its top would skip a folder that wraps everything, and `path` too.
+        return open_store(f"{self.location}/{clean_path(path)}", access)
+
 
 def native_place(store: Any, *, writing: bool) -> Place | None:
     """None for any other store. A subclass or a wrapper may change the bytes, so it is other."""
     kind = type(store)
     if kind is storage.LocalStore:
-        return Place(os.path.abspath(store.root))
+        return Place(_absolute(store.root))
     if kind is storage.ZipStore and store.read_only and store.path:
-        return Place(os.path.abspath(store.path))
+        return Place(_absolute(store.path))
     if kind is storage.ObjectStore:
         return _obstore_place(store.store)
     if kind is storage.FsspecStore:
         files = getattr(store.fs, "sync_fs", store.fs)
         if type(files).__name__ == "LocalFileSystem":
-            return Place(os.path.abspath(store.path.removeprefix("file://")))
+            return Place(_absolute(store.path.removeprefix("file://")))
         # s3fs finds credentials in more places than obstore, so reading stays with it.
         if type(files).__name__ == "S3FileSystem" and writing:
             return _s3fs_place(files.storage_options, store.path)
     return None
 
 
+def _absolute(path: str | Path) -> str:
+    """`abspath` would shorten `link/../x` by its text, where the system follows the link."""
+    return str(Path(path).absolute())
+
+
 def _obstore_place(store: Any) -> Place | None:
     kind = type(store).__name__
     if kind == "LocalStore":
-        return Place(os.path.abspath(store.prefix or "/"))
+        return Place(_absolute(store.prefix or "/"))
     options = {**(getattr(store, "client_options", None) or {})}
     options |= getattr(store, "retry_config", None) or {}
     if provider := getattr(store, "credential_provider", None):
