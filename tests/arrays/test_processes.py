@@ -1,7 +1,9 @@
 """Threads, forks, signals and open files."""
 
+import itertools
 import multiprocessing
 import operator
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +11,8 @@ import pytest
 from numpy.testing import assert_array_equal
 from support.arrays import counting, stored
 from support.processes import run_python
+
+from shardwise.engine.threads import run_all
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
@@ -92,6 +96,34 @@ def test_ctrl_c_stops_a_long_read_and_a_long_write(path):
     """
     run_python(code, path, SHARDWISE_THREADS="2")
     assert [p.name for p in path.rglob("*.__*")] == []
+
+
+def test_ctrl_c_at_any_line_leaves_later_calls_working():
+    def interrupt(frame, event, _):
+        if frame.f_code.co_filename != run_all.__code__.co_filename:
+            return None
+        if event == "line" and next(lines) == last:
+            raise KeyboardInterrupt
+        return interrupt
+
+    def interrupted():
+        before = sys.gettrace()
+        sys.settrace(interrupt)
+        try:
+            run_all(str, [1], 1)
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(before)
+
+    for last in itertools.count():
+        lines, done = itertools.count(), []
+        was_interrupted = interrupted()
+        run_all(done.append, [last], 1)
+        assert done == [last]
+        if not was_interrupted:
+            break
+    assert last > 10
 
 
 def test_many_files_under_a_low_limit_of_descriptors(path):

@@ -35,7 +35,7 @@ def run_all(function: Callable[[T], object], items: Iterable[T], workers: int) -
     enclosing = (*_failures.get(), failures)
 
     def work() -> None:
-        token = _failures.set(enclosing)
+        _failures.set(enclosing)
         try:
             while True:
                 stop_if_cancelled()
@@ -48,15 +48,15 @@ def run_all(function: Callable[[T], object], items: Iterable[T], workers: int) -
                 del item
         except BaseException as error:
             failures.append(error)
-        finally:
-            _failures.reset(token)
 
+    # Each works in a copy of the context. Ctrl-C can skip a `finally` that resets the variable,
+    # and every later call in that thread would then count as cancelled.
     helpers = []
     try:
         with suppress(RuntimeError):  # No new threads, as at exit: the caller does it all.
             for _ in range(workers - 1):
-                helpers.append(_pool().submit(work))
-        work()
+                helpers.append(_pool().submit(contextvars.copy_context().run, work))
+        contextvars.copy_context().run(work)
         for helper in helpers:
             if not helper.cancel():
                 helper.result()
