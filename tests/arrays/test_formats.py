@@ -105,6 +105,24 @@ def test_we_read_and_change_what_tensorstore_writes(metadata, data):
         assert_array_equal(open_tensorstore(path).read().result(), expected)
 
 
+def test_nested_shards_behind_a_transpose(path):
+    expected, codecs = counting((5, 7, 9)), [endian("little")]
+    for chunks in ([3, 5, 1], [3, 5, 2]):
+        sharding = {"chunk_shape": chunks, "codecs": codecs}
+        codecs = [{"name": "sharding_indexed", "configuration": sharding}]
+    metadata = {
+        "shape": expected.shape,
+        "data_type": "int32",
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [4, 6, 5]}},
+        "codecs": [{"name": "transpose", "configuration": {"order": [1, 2, 0]}}, *codecs],
+    }
+    open_tensorstore(path, metadata=metadata, create=True).write(expected).result()
+    array = sw.open(path, "r+")
+    assert_array_equal(array[...], expected)
+    array[1:, 2, ::2] = expected[1:, 2, ::2] = -1
+    assert_array_equal(open_tensorstore(path).read().result(), expected)
+
+
 @given(layouts(min_rank=1), st.sampled_from(DTYPES))
 def test_we_read_what_zarr_python_writes(layout, dtype):
     shape, chunks, shards = layout

@@ -8,18 +8,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwise.errors import MetadataError
+from shardwise.format.codecs import split_transposes
 from shardwise.format.documents import V2_ARRAY_KEY, V3_KEY, named
 from shardwise.format.metadata import ArrayMetadata
 
 
 class ForeignCodec:
     def __init__(self, metadata: ArrayMetadata, where: str) -> None:
-        self._dtype, chunks = metadata.dtype, list(metadata.geometry.chunks)
+        # zarr-python checks a nested shard against the shape before any transpose, so we do those.
+        rank = len(metadata.geometry.chunks)
+        self._order, codecs = split_transposes(
+            metadata.codecs if metadata.zarr_format == 3 else [], rank
+        )
+        self._dtype, chunks = metadata.dtype, [metadata.geometry.chunks[n] for n in self._order]
         document = metadata.document | {"shape": chunks, "attributes": {}}
         if metadata.zarr_format == 3:
             document["chunk_grid"] = {"name": "regular", "configuration": {"chunk_shape": chunks}}
             document["chunk_key_encoding"] = {"name": "v2", "configuration": {"separator": "."}}
-            document["codecs"] = list(map(_respelled, metadata.codecs))
+            document["codecs"] = list(map(_respelled, codecs))
         else:
             document["dimension_separator"] = "."
         last = metadata.codecs[-1] if metadata.codecs else {}
@@ -41,12 +47,13 @@ class ForeignCodec:
         # numcodecs trusts a Blosc frame's header, and would read past the end of a short one.
         if self._is_blosc and (len(data) < 16 or int.from_bytes(data[12:16], "little") > len(data)):
             raise ValueError("the Blosc frame is cut short")
-        return np.asarray(self._array({self._key: Buffer.from_bytes(data)})[...], self._dtype)
+        values = self._array({self._key: Buffer.from_bytes(data)})[...]
+        return np.asarray(values, self._dtype).transpose(np.argsort(self._order))
 
     def encode(self, values: NDArray[Any]) -> bytes:
         stored: dict[str, Any] = {}
         try:
-            self._array(stored)[...] = values
+            self._array(stored)[...] = values.transpose(self._order)
         except MemoryError:
             raise
         except Exception as error:  # Each codec has its own kinds.
