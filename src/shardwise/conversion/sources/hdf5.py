@@ -36,7 +36,8 @@ class _Cells:
             if self.dtype.kind == "T":
                 dataset = dataset.asstr("utf-8", "backslashreplace")
             # A cell that is itself an array has the last axes.
-            return np.asarray(dataset[box[:rank]], self.dtype)[(..., *box[rank:])]
+            inner: Any = (..., *box[rank:])
+            return np.asarray(dataset[box[:rank]], self.dtype)[inner]
 
 
 def read_hdf5(path: str) -> Contents:

@@ -15,6 +15,7 @@ from shardwise.conversion.sources.raw import RawArray, check_size, read_into
 from shardwise.conversion.sources.tiff_damage import strictly
 from shardwise.engine.threads import run_all
 from shardwise.errors import CorruptDataError
+from shardwise.format.cached import cached_property
 from shardwise.format.geometry import (
     Box,
     Shape,
@@ -30,6 +31,8 @@ from shardwise.kernel import thread_count
 
 # Less than this is decoded sooner than a thread starts on it.
 _THREAD_BYTES = 256 << 10
+# A smaller strip or tile spends most of its time in Python, where threads wait for each other.
+_SEGMENT_BYTES = 16 << 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +45,10 @@ class Encoding:
     segment: Shape  # A strip or a tile.
     dtype: np.dtype[Any]
     empty_value: Any  # Of segments that a sparse file leaves out.
+
+    @cached_property
+    def grid(self) -> Shape:
+        return grid_shape(self.shape, self.segment)
 
     @classmethod
     def of(cls, page: Any) -> "Encoding":
@@ -84,8 +91,7 @@ class EncodedPage:
 
     def _fill(self, fd: int, box: Box, out: NDArray[Any], coords: Shape) -> None:
         encoding = self.encoding
-        segment = block_box(coords, encoding.segment)
-        number = ravel(coords, grid_shape(encoding.shape, encoding.segment))
+        segment, number = block_box(coords, encoding.segment), ravel(coords, encoding.grid)
         part, (offset, size) = intersect(segment, box), self.extents[number].tolist()
         if not offset and not size:
             out[relative_to(part, box)] = encoding.empty_value
@@ -128,7 +134,7 @@ def _page(page: Any, encodings: dict[int, Encoding]) -> Page:
     if key.hash not in encodings:
         encodings[key.hash] = Encoding.of(key)
     encoding = encodings[key.hash]
-    if len(extents) < math.prod(grid_shape(encoding.shape, encoding.segment)):
+    if len(extents) < math.prod(encoding.grid):
         raise CorruptDataError(f"{path}: page {page.index} lacks some of its strips or tiles.")
     return EncodedPage(path, encoding, extents, page.jpegtables)
 
@@ -140,8 +146,9 @@ def _raw_page(page: Any, key: Any, offset: int) -> RawArray:
 
 def _workers(out: NDArray[Any], segment: Shape) -> int:
     """So few that their strips or tiles, as stored and as decoded, take no more than `out`."""
-    each = max(_THREAD_BYTES, 2 * math.prod(segment) * out.itemsize)
-    return max(1, min(thread_count(), out.nbytes // each))
+    if (nbytes := math.prod(segment) * out.itemsize) < _SEGMENT_BYTES:
+        return 1
+    return max(1, min(thread_count(), out.nbytes // max(_THREAD_BYTES, 2 * nbytes)))
 
 
 @dataclass(frozen=True)
@@ -158,7 +165,7 @@ class Planes:
     def shape(self) -> Shape:
         return (*self.table.shape[:-1], *self.plane_shape)
 
-    @functools.cached_property
+    @cached_property
     def chunks(self) -> Shape:
         _, depth, length, width, _ = map(max, zip(*(p.chunks for p in self.pages), strict=True))
         together = []
