@@ -100,6 +100,22 @@ def test_lost_metadata_and_unfinished_jobs(plate):
     assert (outcome.code, "no Zarr array or group" in outcome.err) == (1, True)
 
 
+@pytest.mark.parametrize("separator", [".", "/"])
+@pytest.mark.parametrize(("name", "key"), [("v2", ".zarray"), ("default", "zarr.json")])
+def test_lost_metadata_under_any_kind_of_chunk_key(path, name, key, separator):
+    group = zarr.create_group(path, zarr_format=2 if name == "v2" else 3)
+    encoding = {"name": name, "separator": separator}
+    group.create_array("0", data=VALUES, chunks=(5, 6), chunk_key_encoding=encoding)
+    (path / "0" / key).unlink()
+    assert places(sw.verify(path).damaged) == [("0", None)]
+
+
+def test_a_broken_group_does_not_make_consolidated_metadata_seem_stale(plate):
+    zarr.consolidate_metadata(plate)
+    (plate / "A/zarr.json").write_text("{")
+    assert places(sw.verify(plate).damaged) == [("A", None)]
+
+
 def test_arrays_below_a_folder_without_metadata_are_checked(plate):
     (plate / "B/zarr.json").unlink()
     flip_chunk(plate / "B/0/c/0/0", 0)

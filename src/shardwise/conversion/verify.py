@@ -1,5 +1,6 @@
 """Check that stored data is whole, and that it equals its source."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,13 +19,16 @@ from shardwise.engine.nodes import (
 )
 from shardwise.engine.stored import StoredArray
 from shardwise.errors import MetadataError
-from shardwise.format.documents import Document, is_array, to_json
+from shardwise.format.documents import NODE_KEYS, Document, is_array, to_json
+from shardwise.format.limits import MAX_RANK
 from shardwise.format.metadata import parse_array
 from shardwise.format.ome import multiscales_of, read_image
 from shardwise.group import Group, store_of
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store
 from shardwise.stores.strays import is_temporary
+
+_CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
 
 
 def verify(source: Any, *, against: Any = None, storage_options: StorageOptions = None) -> Report:
@@ -119,9 +123,8 @@ class _Tree:
             if is_member and document["zarr_format"] == zarr_format:
                 actual[name] = document
         for name in actual.keys() | catalog.keys():
-            if prefix + name not in self.unusable and _gist(actual.get(name)) != _gist(
-                catalog.get(name)
-            ):
+            is_unknown = any(f"{prefix}{name}/".startswith(f"{path}/") for path in self.unusable)
+            if not is_unknown and _gist(actual.get(name)) != _gist(catalog.get(name)):
                 yield Finding(group, f"its consolidated metadata is out of date for {name!r}")
 
 
@@ -138,7 +141,16 @@ def _gist(document: Document | None) -> object:
 
 
 def _has_chunks(folder: Store) -> bool:
-    return "c" in folder.names() and any(map(str.isdecimal, folder.child("c").names()))
+    """Whether names as in `c/0/1`, `0/1` or `0.1` lead to a file, and through no node."""
+    for _ in range(MAX_RANK + 1):
+        names = folder.names()
+        name = min(filter(_CHUNK_NAME.fullmatch, names), default=None)
+        if name is None or any(key in names for key in NODE_KEYS):
+            break
+        if folder.stat(name):
+            return True
+        folder = folder.child(name)
+    return False
 
 
 def _compare(tree: _Tree, original: Dataset, damaged: set[str], report: Report) -> None:
