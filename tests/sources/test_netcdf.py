@@ -295,3 +295,10 @@ def test_a_filter_that_hdf5_lacks_is_named(tmp_path):
         file.create_dataset("v", (4,), "u1", compression=300, allow_unknown_filter=True)
     with pytest.raises(ValueError, match=r"filter 300.*HDF5_PLUGIN_PATH"):
         open_dataset(tmp_path / "a.h5")
+
+
+def test_dates_order_the_files_rather_than_a_counter(tmp_path, out):
+    for name, day in [("jan", 0), ("feb", 31)]:
+        dates = {"date": ("time", [day], {"units": DAYS})}
+        xr.Dataset(dates, {"time": [0]}).to_netcdf(tmp_path / f"{name}.nc")
+    assert sw.convert(tmp_path / "*.nc", out)["date"][...].tolist() == [0, 31]

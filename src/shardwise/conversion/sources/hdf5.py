@@ -8,7 +8,6 @@ from typing import Any
 
 import h5py
 import numpy as np
-from numpy.typing import NDArray
 
 from shardwise.conversion.runs import run_of_cells
 from shardwise.conversion.sources.variables import Contents, Variable, reading
@@ -29,15 +28,15 @@ class _Cells:
     dtype: np.dtype[Any]
     chunks: Shape
 
-    def __getitem__(self, box: Box) -> NDArray[Any]:
+    def __getitem__(self, box: Box) -> Any:
         with reading(f"{self.name!r} in {self.path}"), h5py.File(self.path) as file:
             dataset = file[self.name]
             rank = dataset.ndim
             if self.dtype.kind == "T":
                 dataset = dataset.asstr("utf-8", "backslashreplace")
             # A cell that is itself an array has the last axes.
-            inner: Any = (..., *box[rank:])
-            return np.asarray(dataset[box[:rank]], self.dtype)[inner]
+            values: Any = np.asarray(dataset[box[:rank]], self.dtype)
+            return values[..., *box[rank:]]
 
 
 def read_hdf5(path: str) -> Contents:

@@ -97,13 +97,15 @@ def _time_order(
     files: list[Contents], columns: dict[str, list[Variable]], dimension: str
 ) -> list[int]:
     """Names such as "feb.nc" and "jan.nc" do not sort as their times do."""
-    clocks = [
-        column
-        for name, column in sorted(columns.items(), key=lambda item: basename(item[0]) != dimension)
-        if column[0].dimensions == (dimension,)
-        and column[0].cells.dtype.kind in "iuf"
-        and (_is_clock(column[0]) or basename(name) == dimension)
+    named_first = sorted(columns, key=lambda name: basename(name) != dimension)
+    lines = [
+        name
+        for name in named_first
+        if columns[name][0].dimensions == (dimension,)
+        and columns[name][0].cells.dtype.kind in "iuf"
     ]
+    dated = [columns[name] for name in lines if _is_clock(columns[name][0])]
+    clocks = dated or [columns[name] for name in lines if basename(name) == dimension]
     by_name = list(range(len(files)))
     if not clocks:
         return by_name
@@ -116,7 +118,7 @@ def _time_order(
                 stacklevel=2,
             )
             # Times with no date in their units may count from the start of each file.
-            return order if _is_clock(clocks[0][0]) else by_name
+            return order if dated else by_name
     return order
 
 
