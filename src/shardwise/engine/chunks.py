@@ -23,7 +23,7 @@ Coordinates = Iterable[Sequence[int]] | NDArray[Any]
 def read_chunks(stored: StoredArray, coords: Coordinates) -> dict[Shape, NDArray[Any]]:
     chunks = list(dict.fromkeys(_checked(stored.geometry, coords)))
     stack = read(stored, _request(stored.geometry, chunks))
-    return {c: stack[n, ..., *_in_bounds(stored.geometry, c)] for n, c in enumerate(chunks)}
+    return {c: stack[n, ...][_in_bounds(stored.geometry, c) or ...] for n, c in enumerate(chunks)}
 
 
 def write_chunks(stored: StoredArray, values: Mapping[Any, Any]) -> None:

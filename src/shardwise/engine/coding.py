@@ -101,7 +101,7 @@ class TextCoder(ForeignCoder):
         return np.where(values == self._fill, 0, _numbers(start, values.shape))
 
     def to_values(self, cells: NDArray[Any]) -> NDArray[Any]:
-        return self._table[cells.ravel()].reshape(cells.shape)
+        return np.reshape(self._table[cells.ravel()], cells.shape)
 
 
 def _numbers(start: int, shape: Shape) -> Indices:
