@@ -252,3 +252,18 @@ def test_levels_are_compared_unless_the_pyramid_was_rebuilt(tmp_path, path):
     sw.convert(source, path, levels=2, coarsen=3, overwrite=True)
     report = sw.verify(path, against=source)
     assert (report.ok, report.compared, report.skipped) == (True, 1, ["1", "2"])
+
+
+def test_all_levels_of_a_plain_copy_of_an_old_image_are_compared(tmp_path, path):
+    datasets = [
+        {"path": str(n), "coordinateTransformations": [{"type": "scale", "scale": [2**n] * 2}]}
+        for n in range(2)
+    ]
+    axes = [{"name": name, "type": "space"} for name in "yx"]
+    attributes = {"multiscales": [{"version": "0.4", "axes": axes, "datasets": datasets}]}
+    source = zarr.create_group(tmp_path / "source", zarr_format=2, attributes=attributes)
+    for n in range(2):
+        source.create_array(str(n), data=VALUES[:: 2**n, :: 2**n])
+    zarr.open_group(shutil.copytree(tmp_path / "source", path))["1"][0, 0] = -1
+    report = sw.verify(path, against=tmp_path / "source")
+    assert (places(report.different), report.skipped) == ([("1", None)], [])

@@ -176,10 +176,17 @@ def _compare(tree: _Tree, original: Dataset, damaged: set[str], report: Report) 
 def _replaced_levels(tree: _Tree, original: Dataset) -> Iterator[str]:
     """The source's coarser levels, in images whose metadata says that they have others now."""
     for path, attributes in original.groups.items():
-        ours = multiscales_of(tree.documents.get(path, {}).get("attributes") or {})
-        if ours and ours != to_json(multiscales_of(attributes)):
+        ours = _multiscales(tree.documents.get(path))
+        if not ours or ours == to_json(multiscales_of(attributes)):
+            continue
+        # `attributes` are upgraded and repaired, and a copy file by file has them as they were.
+        if all(ours != _multiscales(find_node(root.child(path))) for root in original.places[:1]):
             image = read_image(attributes, path)
             yield from (_joined(path, level.path) for level in (image.levels[1:] if image else ()))
+
+
+def _multiscales(group: Document | None) -> list[Document]:
+    return multiscales_of((group or {}).get("attributes") or {})
 
 
 def _counterpart(tree: _Tree, original: Dataset, name: str) -> str:
