@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from shardwise.engine.plans import box_request, selection_request
 from shardwise.engine.read import read
 from shardwise.engine.stored import StoredArray
+from shardwise.format.cached import cached_property
 from shardwise.format.geometry import Box, Shape
 from shardwise.format.selection import Indices, select
 

@@ -1,6 +1,5 @@
 """The arrays of a group of statistics, and where the group lies."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from shardwise.engine.plans import box_request
 from shardwise.engine.stored import StoredArray
 from shardwise.engine.write import write
 from shardwise.errors import ArgumentError, CorruptDataError, ReadOnlyError
+from shardwise.format.cached import cached_property
 from shardwise.format.documents import Document
 from shardwise.format.geometry import Box, Shape, grid_shape, whole_box
 from shardwise.format.layout import choose_layout
