@@ -6,7 +6,7 @@ import pickle
 import socket
 import threading
 import traceback
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from numpy.testing import assert_array_equal
@@ -151,6 +151,40 @@ def test_missing_credentials_say_how_to_read_public_data(http_server):
     http_server.fault = lambda request: 404
     with pytest.raises(StoreError, match=r"no credentials.*anon=True"):
         sw.open("s3://bucket/a", storage_options=options)
+
+
+@pytest.mark.parametrize("issuer", ["instance", "container"])
+def test_absent_credentials_are_not_absent_shards(s3_env, http_server, monkeypatch, path, issuer):
+    """A worker on a machine without a role gets 404 from the service that issues keys."""
+    options = {"metadata_endpoint": http_server.url, "max_retries": 0}
+    create(s3_env, VALUES)
+    sent = pickle.dumps(sw.open(s3_env.url, "r+", storage_options=options))
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    if issuer == "container":
+        path.write_text("token")
+        monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(path))
+        monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{http_server.url}/keys")
+    http_server.fault = lambda request: Reply(200, {}, b"token") if request.method == "PUT" else 404
+    array = pickle.loads(sent)
+    for attempt in (lambda: array[0, 0], lambda: array[...], lambda: array.__setitem__(..., 0)):
+        with pytest.raises(StoreError, match="no credentials"):
+            attempt()
+
+
+def test_a_provider_that_fails_is_not_an_absent_shard(s3):
+    def provider():
+        if failures:
+            raise failures[0]
+        keys = {"access_key_id": ACCESS_KEY, "secret_access_key": SECRET_KEY}
+        return keys | {"expires_at": datetime.now(UTC)}
+
+    create(s3, VALUES)
+    failures, options = [], {"endpoint": s3.endpoint, "credential_provider": provider}
+    array = sw.open(s3.url, storage_options=options)
+    failures.append(FileNotFoundError("status code: 404"))
+    with pytest.raises(StoreError, match="no credentials"):
+        array[0, 0]
 
 
 def test_the_wrong_region_is_named(proxied_s3):

@@ -180,7 +180,7 @@ def test_a_web_server_cannot_list_or_be_written(http_server, path):
         sw.open(f"{url}/typo")
 
 
-@pytest.mark.parametrize("status", [403, 405, 410])
+@pytest.mark.parametrize("status", [403, 405, 409, 410, 412])
 def test_only_404_means_absent(http_server, path, status):
     stored(path, VALUES, **LAYOUT)
     array = sw.open(http_server.url_of(path))

@@ -141,7 +141,7 @@ class Client:
         except (Conflict, MemoryError):
             raise
         except Exception as error:
-            failure = translate(error, f"{verb} {self._settings.root}/{key}", self._secrets)
+            failure = translate(error, verb, f"{self._settings.root}/{key}", self._secrets)
         raise failure  # Out here, so that the original is not even its context.
 
     def _build(self, timeouts: dict[str, str], **retries: int) -> Any:

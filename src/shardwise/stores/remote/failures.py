@@ -16,6 +16,9 @@ _STATUS = re.compile(r"status code: (\d{3})([\w ]*)")
 _RANGE_TROUBLE = re.compile(
     "range request|suffix range|range starting|content.range|Requested .* got", re.I
 )
+_CREDENTIAL_TROUBLE = re.compile(
+    "/latest/(api/token|meta-data)|computeMetadata|/oauth2/|token request|credential provider", re.I
+)
 _DENIED = (
     "Check the credentials; for public data pass the storage option anon=True. Without the right "
     "to list a bucket, a server answers so for a missing key too, and shardwise will not guess."
@@ -42,9 +45,9 @@ class BrokenOff(Unanswered):
     """A reply ended early. obstore resumes only the body of an object that has an ETag."""
 
 
-def translate(error: Exception, action: str, secrets: list[str]) -> Exception:
-    """`action` is like "read s3://bucket/key"."""
-    text = str(error).partition("\n\nDebug source")[0]
+def translate(error: Exception, verb: str, url: str, secrets: list[str]) -> Exception:
+    """`verb` is "read", "write", "delete" or "list"."""
+    text, action = str(error).partition("\n\nDebug source")[0], f"{verb} {url}"
     found = _STATUS.search(text)
     status = int(found[1]) if found else None
     # Of a server's reply only the code is kept: the rest may echo the request's headers.
@@ -52,7 +55,9 @@ def translate(error: Exception, action: str, secrets: list[str]) -> Exception:
     reason = f"the server answered {found[1]}{found[2]} {code}".strip() if found else _cause(error)
     message = f"Cannot {action}: {redact(reason, secrets)}."
 
-    if re.search(r"/latest/api/token|computeMetadata|/oauth2/|token request", text, re.IGNORECASE):
+    # Neither is enough: a request for credentials may get 404, and obstore gives 405 this type.
+    is_absent = isinstance(error, FileNotFoundError) and status in (404, None)
+    if not is_absent and (_CREDENTIAL_TROUBLE.search(text) or (verb, status) == ("read", 404)):
         return Unanswered(
             f"Cannot {action}: no credentials could be obtained ({redact(reason, secrets)}). Set "
             "them in the environment or in storage_options; for public data pass anon=True there."
@@ -66,9 +71,10 @@ def translate(error: Exception, action: str, secrets: list[str]) -> Exception:
         )
     if status in (401, 403):
         return StoreError(errno.EACCES, f"{message} {_DENIED}")
-    if status in (304, 409, 412) or type(error).__name__ == "PreconditionError":
+    is_refused = status in (304, 409, 412) or type(error).__name__ == "PreconditionError"
+    if is_refused and verb == "write":  # No other request has a condition.
         return Conflict()
-    if status == 404 or (status is None and isinstance(error, FileNotFoundError)):
+    if is_absent or status == 404:
         return Absent(message)
     if status in (405, 501) or isinstance(error, NotImplementedError):
         return Unsupported(message)
