@@ -49,8 +49,8 @@ def store_arguments(settings: Settings) -> dict[str, Any]:
     """The keyword arguments of obstore's class for the service."""
     service = settings.service
     variables = {name: os.environ.get(f"AWS_{name.upper()}") for name in _CLIENT_OPTIONS}
-    options = {name: text for name, text in variables.items() if text and service == "s3"}
-    options = with_account(service, options | settings.options)
+    inherited = {name: text for name, text in variables.items() if text and service == "s3"}
+    options = with_account(service, inherited | settings.options)
     for name, value in options.items():
         if name.endswith(("timeout", "interval")) and re.fullmatch(_SECONDS, str(value)):
             options[name] = timedelta(seconds=float(value))
