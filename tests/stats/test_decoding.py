@@ -17,8 +17,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*onsolidated", "ignore:.*multip
         ("int16", {"missing_value": [-7, 3]}),
         ("int8", {"_FillValue": -7, "_Unsigned": "true"}),
         ("uint8", {"add_offset": 0.5}),
-        ("float32", {"_FillValue": 1e20}),
-        ("float32", {"missing_value": -9.9, "scale_factor": 0.1}),
+        ("float32", {"_FillValue": float(np.float32(1e20))}),
+        ("float32", {"missing_value": -9.5, "scale_factor": 0.1}),
         ("float16", {"_FillValue": -7.0}),
     ],
 )
@@ -50,3 +50,9 @@ def test_a_marker_that_no_cell_can_hold_masks_nothing(path):
 def test_a_malformed_attribute_is_named(path):
     with pytest.raises(ValueError, match="scale_factor 'a tenth' is not a number"):
         build(stored(path, np.zeros(4), attributes={"scale_factor": "a tenth"}), over=0)
+
+
+def test_a_marker_is_rounded_to_the_type_of_the_cells(path):
+    """Versions of xarray differ on this, so it is no oracle here."""
+    array = stored(path, np.array([1, -9.9, 3], "float32"), attributes={"missing_value": -9.9})
+    assert build(array, over=0).mean() == 2
