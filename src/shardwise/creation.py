@@ -14,7 +14,7 @@ from shardwise.engine.fill import fill_arrays
 from shardwise.engine.nodes import JOURNAL_KEY, create_node, find_node, publish_node, read_node
 from shardwise.engine.origins import check_unread, library_of
 from shardwise.engine.stored import StoredArray
-from shardwise.engine.targets import clear_node, holds_node
+from shardwise.engine.targets import clear_node, create_in_turn, holds_node
 from shardwise.engine.write import cast
 from shardwise.errors import ArgumentError, ExistsError
 from shardwise.format.axes import as_shape
@@ -50,8 +50,8 @@ def create_array(
 
     `data` is an array of any library, or the path of a Zarr array.
 
-    An array from `data` cannot be opened until it is complete. But with `exist_ok`, many jobs may
-    race to create the same array: one wins and writes any `data`, and the rest open it at once.
+    An array from `data` cannot be opened until it is complete. With `exist_ok`, many jobs may
+    race to create the same array: one wins and writes any `data`, and the rest wait and open it.
     `overwrite` replaces only a Zarr array or group, and never one that `data` refers to.
     """
     store = open_store(target, Access(True, fsync, locking), storage_options)
@@ -76,18 +76,19 @@ def create_array(
     stored = StoredArray(store, metadata)
     stored.coder(writing=True)  # Unknown codecs fail here, before anything is stored.
 
-    if data is not None and not exist_ok:
+    def create() -> Document | None:
+        if data is None or (exist_ok and (overwrite or find_node(store))):
+            return place_node(store, metadata.document, overwrite, exist_ok)
         with unfinished_node(store, metadata.document, overwrite):
             fill_arrays([(stored, data)])
-        return Array(stored)
-    if (existing := place_node(store, metadata.document, overwrite, exist_ok)) is not None:
+        return None
+
+    if (existing := create_in_turn(store, create) if exist_ok else create()) is not None:
         found = parse_array(existing, str(store))
         given = {"chunks": chunks, "shards": shards, "codecs": compressors}
         free = {name for name, value in given.items() if isinstance(value, str) and value == "auto"}
         _check_same(store, metadata, found, free)
         return Array(StoredArray(store, found))
-    if data is not None:
-        fill_arrays([(stored, data)])
     return Array(stored)
 
 
