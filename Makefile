@@ -26,6 +26,11 @@ bench: $(VENV)/with-bench
 fuzz: $(VENV)/with-test
 	$(BIN)/python fuzz/run.py $(FUZZ)
 
+# CAREamics brings its own PyTorch, of several GB, so it gets an environment of its own.
+test-careamics:
+	$(MAKE) VENV=.venv-careamics .venv-careamics/with-careamics .venv-careamics/with-test .venv-careamics/sample
+	.venv-careamics/bin/python -m pytest -q tests_careamics
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 

@@ -19,7 +19,6 @@ from shardwise.engine.write import cast
 from shardwise.errors import ArgumentError, ExistsError
 from shardwise.format.axes import as_shape
 from shardwise.format.compressors import Compressors
-from shardwise.format.costs import StorageKind
 from shardwise.format.documents import Document, dump_document, is_array
 from shardwise.format.dtypes import storable_dtype
 from shardwise.format.layout import Chunks, Shards, choose_layout
@@ -68,8 +67,7 @@ def create_array(
         raise ArgumentError("create_array needs either data, or both shape and dtype.")
 
     extent, cell = as_shape(shape), storable_dtype(dtype)
-    storage: StorageKind = "remote" if store.max_conditional_bytes else "local"
-    layout = choose_layout(extent, cell, chunks, shards, dimension_names, storage)
+    layout = choose_layout(extent, cell, chunks, shards, dimension_names, store.storage)
     metadata = new_array(
         extent, cell, *layout, compressors, fill_value, dimension_names, attributes
     )

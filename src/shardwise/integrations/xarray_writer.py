@@ -54,7 +54,7 @@ def write_dataset(
         chunks=chunks,
         shards=shards,
         reads=reads,
-        storage="remote" if store.max_conditional_bytes else "local",
+        storage=store.storage,
     )
     documents = {path: group_document(attributes) for path, attributes in dataset.groups.items()}
     pairs = []

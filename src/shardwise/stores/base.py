@@ -72,6 +72,11 @@ class Store(ABC):
 
     access: Access
 
+    @property
+    def storage(self) -> Literal["local", "remote"]:
+        """The kind of storage that a layout here is planned for."""
+        return "remote" if self.max_conditional_bytes else "local"
+
     @abstractmethod
     def __str__(self) -> str:
         """A path or URL without credentials. Equal for stores that are the same place."""
