@@ -40,6 +40,9 @@ class ReadOnlyError(ShardwiseError, PermissionError, ValueError):
 class StoreError(ShardwiseError, OSError):
     """The file system or the server failed or refused."""
 
+    def __str__(self) -> str:
+        return self.strerror or super().__str__()
+
 
 class MissingExtraError(ShardwiseError, ImportError):
     """An optional dependency is not installed."""
