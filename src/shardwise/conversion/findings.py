@@ -66,11 +66,12 @@ class Report:
         but = f", but could not check {_count(len(self.unchecked), 'path')}"
         return "\n".join([*lines, f"Found {found}{but if self.unchecked else ''}."])
 
-    def sort(self) -> None:
-        """Threads find things in any order."""
-        self.damaged = natsorted(self.damaged, lambda found: (found.path, found.chunk or ()))
-        self.unchecked = natsorted(self.unchecked, lambda found: found.path)
-        self.leftovers = natsorted(self.leftovers)
+
+def sort_findings(report: Report) -> None:
+    """Threads find things in any order."""
+    report.damaged = natsorted(report.damaged, lambda found: (found.path, found.chunk or ()))
+    report.unchecked = natsorted(report.unchecked, lambda found: found.path)
+    report.leftovers = natsorted(report.leftovers)
 
 
 def _count(number: int, noun: str) -> str:

@@ -8,7 +8,7 @@ from shardwise.array import Array
 from shardwise.conversion.damage import find_damage
 from shardwise.conversion.dataset import Cells, Dataset
 from shardwise.conversion.differences import compare_arrays, same_bytes
-from shardwise.conversion.findings import Finding, Report
+from shardwise.conversion.findings import Finding, Report, sort_findings
 from shardwise.conversion.sources import open_dataset
 from shardwise.engine.nodes import (
     JOURNAL_KEY,
@@ -44,7 +44,7 @@ def verify(source: Any, *, against: Any = None, storage_options: StorageOptions 
     damaged = find_damage(tree.arrays, report)
     if original:
         _compare(tree, original, damaged, report)
-    report.sort()
+    sort_findings(report)
     return report
 
 
