@@ -17,7 +17,7 @@ from support.arrays import assert_everyone_reads, counting, files_in, stored
 from support.commands import shardwise
 
 import shardwise as sw
-from shardwise.conversion import fill
+from shardwise.conversion import passes
 from shardwise.engine import jobs
 from shardwise.engine.jobs import Job
 from shardwise.engine.journal import Journal
@@ -93,7 +93,7 @@ def test_resume_after_kill_9_redoes_only_unfinished_shards(source, path):
     code = f"""
         import json, os, pathlib, sys, time
         import shardwise as sw
-        from shardwise.conversion import fill
+        from shardwise.conversion import passes
         from shardwise.stores import local
 
         write_part, journal = local.write_part, pathlib.Path(sys.argv[2], {JOURNAL_KEY!r})
@@ -105,7 +105,7 @@ def test_resume_after_kill_9_redoes_only_unfinished_shards(source, path):
                     time.sleep(0.01)
                 os.kill(os.getpid(), 9)
 
-        local.write_part, fill.shard_workers = die_within_a_shard, lambda _: 1
+        local.write_part, passes.shard_workers = die_within_a_shard, lambda _: 1
         sw.convert(*sys.argv[1:], **{LAYOUT})
     """
     killed = subprocess.run(
@@ -123,9 +123,9 @@ def test_resume_after_kill_9_redoes_only_unfinished_shards(source, path):
 
 def test_a_worker_that_is_killed_midway_loses_nothing(tmp_path, source, path, client):
     def arm(marker):
-        from shardwise.conversion import fill
+        from shardwise.conversion import passes
 
-        copy_shard = fill.copy_shard
+        copy_shard = passes.copy_shard
 
         def dying(target, number, read, *rest):
             def read_or_die(box):
@@ -136,7 +136,7 @@ def test_a_worker_that_is_killed_midway_loses_nothing(tmp_path, source, path, cl
 
             copy_shard(target, number, read_or_die, *rest)
 
-        fill.copy_shard = dying
+        passes.copy_shard = dying
         return os.getpid()
 
     workers = client.run(arm, str(tmp_path / "killed")).values()
@@ -184,7 +184,7 @@ def test_the_driver_holds_nothing_for_each_of_a_million_shards(
     # A web server cannot be listed, so every shard is a task.
     sw.create_array(tmp_path / "vast", shape=(10**6, 8), dtype="u1", chunks=(1, 8), shards=None)
     source, counts = sw.open(http_server.url_of(tmp_path / "vast")), []
-    monkeypatch.setattr(fill.Job, "run", lambda *args: counts.append(args[4]))
+    monkeypatch.setattr(passes.Job, "run", lambda *args: counts.append(args[4]))
     sw.convert(source, tmp_path / "imports", **LAYOUT)
     tracemalloc.start()
     sw.convert(source, path, **LAYOUT)

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from support.arrays import assert_everyone_reads, counting, files_in, stored
 
 import shardwise as sw
-from shardwise.conversion import destination, fill
+from shardwise.conversion import destination, passes
 from shardwise.stores import local
 
 VALUES = counting((8, 8), "f4")
@@ -35,7 +35,7 @@ def shards(monkeypatch):
     class Shards(list):
         failing = ()
 
-    written, copy_shard = Shards(), fill.copy_shard
+    written, copy_shard = Shards(), passes.copy_shard
 
     def noting(target, number, *arguments):
         if (target.store.root.rpartition("/")[2], number) in written.failing:
@@ -43,8 +43,8 @@ def shards(monkeypatch):
         copy_shard(target, number, *arguments)
         written.append((target.store.root.rpartition("/")[2], number))
 
-    monkeypatch.setattr(fill, "copy_shard", noting)
-    monkeypatch.setattr(fill, "shard_workers", lambda _: 1)
+    monkeypatch.setattr(passes, "copy_shard", noting)
+    monkeypatch.setattr(passes, "shard_workers", lambda _: 1)
     return written
 
 
@@ -138,7 +138,7 @@ def test_a_staged_conversion_resumes_in_its_second_pass(tmp_path, path, shards):
     source = stored(tmp_path / "rows", values, chunks=(1, 64), shards=None)
     settings = {"chunks": (64, 1), "shards": (64, 8), "memory": 2048, "fsync": False}
     interrupt(shards, path.name, 5, source, path, **settings)
-    assert (path / fill.SCRATCH).exists()
+    assert (path / passes.SCRATCH).exists()
     sw.convert(source, path, resume=True, **settings)
     assert shards == [(path.name, n) for n in (5, 6, 7)]
     assert_everyone_reads(path, values)
@@ -211,13 +211,13 @@ def test_a_full_disk_is_named_and_the_job_goes_on_later(source, path, monkeypatc
 
 
 def test_a_source_that_goes_away_is_not_taken_for_empty(tmp_path, source, path, monkeypatch):
-    begin = fill.Job.begin
+    begin = passes.Job.begin
 
     def unmounting(*arguments):
         source.rename(tmp_path / "elsewhere")
         return begin(*arguments)
 
-    monkeypatch.setattr(fill.Job, "begin", unmounting)
+    monkeypatch.setattr(passes.Job, "begin", unmounting)
     with pytest.raises(OSError, match="is gone"):
         sw.convert(source, path, **LAYOUT)
 

@@ -10,10 +10,10 @@ from shardwise import opening
 from shardwise.array import Array, stored_of
 from shardwise.conversion.dataset import ArrayNode, Dataset
 from shardwise.conversion.destination import InPlace, choose_destination
-from shardwise.conversion.fill import Fill, plan_fill, run_fills
 from shardwise.conversion.frames import same_compressors
 from shardwise.conversion.layouts import plan_dataset
 from shardwise.conversion.levels import with_levels
+from shardwise.conversion.passes import Fill, plan_fill, run_fills
 from shardwise.conversion.sources import open_dataset
 from shardwise.engine.jobs import Job
 from shardwise.engine.nodes import publish_node
@@ -23,7 +23,6 @@ from shardwise.errors import StoreError
 from shardwise.format.axes import PerAxis
 from shardwise.format.compressors import Compressors
 from shardwise.format.consolidated import with_catalog
-from shardwise.format.costs import StorageKind
 from shardwise.format.documents import METADATA_KEYS, Document, group_document
 from shardwise.format.dtypes import storable_dtype
 from shardwise.format.layout import Chunks, Layout, Shards
@@ -148,8 +147,7 @@ def plan_conversion(
     dataset: Dataset, destination: InPlace, job: Job, compressors: Compressors, **layout: Any
 ) -> Conversion:
     """Whatever can be refused is refused here. `layout` holds arguments of `plan_dataset`."""
-    storage: StorageKind = "remote" if destination.work.max_conditional_bytes else "local"
-    layouts = plan_dataset(dataset, storage=storage, **layout)
+    layouts = plan_dataset(dataset, storage=destination.work.storage, **layout)
     fills: dict[str, Fill] = {}
 
     def plan(path: str, node: ArrayNode, parent: StoredArray | None = None) -> None:

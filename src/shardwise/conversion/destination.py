@@ -5,8 +5,8 @@ import tempfile
 from dataclasses import dataclass
 
 from shardwise.conversion.dataset import Dataset
-from shardwise.conversion.fill import SCRATCH
 from shardwise.conversion.pack import archive_target, check_archive_target, pack
+from shardwise.conversion.passes import SCRATCH
 from shardwise.engine.jobs import Job
 from shardwise.engine.journal import digest
 from shardwise.engine.nodes import JOURNAL_KEY, publish_node, withdraw_node

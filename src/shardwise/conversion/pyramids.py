@@ -7,7 +7,6 @@ from typing import Any
 
 from shardwise.array import Array, stored_of
 from shardwise.conversion.dataset import Dataset
-from shardwise.conversion.fill import Fill, plan_fill, run_fills
 from shardwise.conversion.frames import same_compressors
 from shardwise.conversion.images import (
     as_images,
@@ -20,6 +19,7 @@ from shardwise.conversion.images import (
 from shardwise.conversion.layouts import plan_dataset
 from shardwise.conversion.levels import Levels, check_levels, with_levels
 from shardwise.conversion.occupancy import Occupancy
+from shardwise.conversion.passes import Fill, plan_fill, run_fills
 from shardwise.conversion.sources.hierarchy import open_hierarchy
 from shardwise.engine.jobs import Job
 from shardwise.engine.journal import Journal
@@ -36,7 +36,6 @@ from shardwise.engine.stored import StoredArray
 from shardwise.engine.targets import holds_node
 from shardwise.errors import ExistsError
 from shardwise.format.axes import PerAxis
-from shardwise.format.costs import StorageKind
 from shardwise.format.documents import Document, dump_document, group_document
 from shardwise.format.metadata import new_array
 from shardwise.format.sizes import Size, parse_size
@@ -133,8 +132,7 @@ def _plan(root: Store, dataset: Dataset, job: Job) -> dict[str, Fill]:
     """Each level is stored like the one before it, in a layout of its own."""
     parents = {node.parent for node in dataset.derived.values()}
     largest = {path: node for path, node in dataset.arrays.items() if path in parents}
-    storage: StorageKind = "remote" if root.max_conditional_bytes else "local"
-    layouts = plan_dataset(replace(dataset, arrays=largest), storage=storage)
+    layouts = plan_dataset(replace(dataset, arrays=largest), storage=root.storage)
     stored = {p: stored_of(n.cells) for p, n in largest.items() if isinstance(n.cells, Array)}
     names = {path: node.dimension_names for path, node in largest.items()}
     fills = {}
