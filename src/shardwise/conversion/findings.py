@@ -6,6 +6,7 @@ from typing import NamedTuple
 from natsort import natsorted
 
 from shardwise.format.geometry import Shape
+from shardwise.format.tables import counted
 
 
 class Finding(NamedTuple):
@@ -46,24 +47,24 @@ class Report:
             *(f"Different: {finding}" for finding in self.different),
             *(f"Not checked: {finding}" for finding in self.unchecked),
             *(f"Leftover temporary file: {path}" for path in self.leftovers),
-            f"Checked {_count(self.chunks, 'chunk')} in {_count(self.shards, 'file')} "
-            f"of {_count(self.arrays, 'array')}.",
+            f"Checked {counted(self.chunks, 'chunk')} in {counted(self.shards, 'file')} "
+            f"of {counted(self.arrays, 'array')}.",
         ]
         if self.skipped:
             lines.append(
-                f"Did not compare {_count(len(self.skipped), 'coarser level')} of the source, "
+                f"Did not compare {counted(len(self.skipped), 'coarser level')} of the source, "
                 "since the pyramid was rebuilt."
             )
         if self.compared:
-            lines.append(f"Compared {_count(self.compared, 'array')} with the source.")
+            lines.append(f"Compared {counted(self.compared, 'array')} with the source.")
         elif self.unprotected:
             lines.append(
-                f"{_count(self.unprotected, 'array')} without checksums: "
+                f"{counted(self.unprotected, 'array')} without checksums: "
                 "a changed value may show only against the source."
             )
         problems = len(self.damaged) + len(self.different)
-        found = _count(problems, "problem") if problems else "no damage"
-        but = f", but could not check {_count(len(self.unchecked), 'path')}"
+        found = counted(problems, "problem") if problems else "no damage"
+        but = f", but could not check {counted(len(self.unchecked), 'path')}"
         return "\n".join([*lines, f"Found {found}{but if self.unchecked else ''}."])
 
 
@@ -72,7 +73,3 @@ def sort_findings(report: Report) -> None:
     report.damaged = natsorted(report.damaged, lambda found: (found.path, found.chunk or ()))
     report.unchecked = natsorted(report.unchecked, lambda found: found.path)
     report.leftovers = natsorted(report.leftovers)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

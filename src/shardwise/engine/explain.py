@@ -8,6 +8,7 @@ from shardwise.engine.fetch import wants_whole_shard
 from shardwise.engine.plans import Request
 from shardwise.engine.stored import StoredArray
 from shardwise.format.sizes import format_size
+from shardwise.format.tables import counted
 from shardwise.kernel import FILE_GAP, FILE_LIMIT, Plan
 
 
@@ -21,9 +22,10 @@ class Explanation:
     bytes_read: int
 
     def __str__(self) -> str:
-        counts = {"chunk": self.chunks, "shard": self.shards, "request": self.requests}
-        chunks, shards, requests = (f"{n:,} {what}{'s' * (n != 1)}" for what, n in counts.items())
-        return f"{chunks} in {shards}: {requests} for {format_size(self.bytes_read)}"
+        return (
+            f"{counted(self.chunks, 'chunk')} in {counted(self.shards, 'shard')}: "
+            f"{counted(self.requests, 'request')} for {format_size(self.bytes_read)}"
+        )
 
 
 def explain(stored: StoredArray, request: Request) -> Explanation:
