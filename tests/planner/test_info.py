@@ -138,3 +138,28 @@ def test_a_web_server_shows_the_layout_although_it_cannot_list(path, http_server
     assert "cannot be listed" in shardwise("info", f"{url}/a/b").out
     zarr.consolidate_metadata(path)
     assert info(url)["members"][0]["members"][0]["chunks"] == [20, 40]
+
+
+def test_an_ome_zarr_image_on_a_web_server_shows_its_levels(path, tmp_path, http_server):
+    np.save(tmp_path / "image.npy", counting((64, 80)))
+    sw.convert(tmp_path / "image.npy", path, levels=2)
+    members = info(http_server.url_of(path))["members"]
+    assert [member["shape"] for member in members] == [[64, 80], [32, 40]]
+
+
+def test_an_untidy_plate_is_seen_as_convert_sees_it(path):
+    zarr.open_group(path, mode="w", zarr_format=2).create_array(
+        "B/3/0",
+        data=counting((90, 90)),
+        chunks=(10, 10),
+        chunk_key_encoding={"name": "v2", "separator": "/"},
+    )
+    (path / "B/.zgroup").unlink()
+    document = json.loads((path / "B/3/0/.zarray").read_text())
+    del document["dimension_separator"]
+    (path / "B/3/0/.zarray").write_text(json.dumps(document))
+    facts = info(path)
+    assert footprint(facts) == on_disk(path)
+    problem = facts["problems"][0]
+    assert (problem["kind"], problem["arrays"]) == ("too many files", ["B/3/0"])
+    assert problem["message"].startswith("81 files")

@@ -1,21 +1,23 @@
 """What a stored hierarchy takes up: its files, folders and bytes, node by node."""
 
 import functools
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
-from shardwise.array import Array
+from shardwise.array import Array, stored_of
+from shardwise.conversion.sources.hierarchy import open_hierarchy
 from shardwise.engine.nodes import Node, read_node, walk_nodes
 from shardwise.engine.stored import StoredArray
 from shardwise.engine.threads import run_all
-from shardwise.errors import CorruptDataError, MetadataError
-from shardwise.format.documents import is_array
+from shardwise.errors import CorruptDataError, MetadataError, NotFoundError
+from shardwise.format.documents import Document, is_array
 from shardwise.format.geometry import box_shape
 from shardwise.format.metadata import ArrayMetadata, parse_array
 from shardwise.format.shard_index import ABSENT
-from shardwise.group import Group, document_of, store_of
 from shardwise.stores.base import Store
 
 # The compression of an array is judged from the indexes of this many of its shards.
@@ -69,18 +71,31 @@ def survey(store: Store) -> Usage:
     return by_path[""]
 
 
-def _nodes(store: Store) -> Iterator[Node]:
-    """Groups before their members. Only a web server's are taken from consolidated metadata."""
+def _nodes(store: Store) -> Iterable[Node]:
+    """Groups before their members."""
     root = read_node(store)
-    if store.can_list or is_array(root):
+    try:
+        return _as_convert_finds(store, root)
+    except (MetadataError, NotFoundError):
+        # One array that is broken or unfinished must not hide the others.
+        if not store.can_list:
+            raise
         return walk_nodes(store, root)
 
-    def below(path: str, node: Array | Group) -> Iterator[Node]:
-        yield Node(path, store_of(node), document_of(node))
-        for name, member in node.items() if isinstance(node, Group) else ():
-            yield from below(f"{path}/{name}".lstrip("/"), member)
 
-    return below("", Group(store, root))
+def _as_convert_finds(store: Store, root: Document) -> list[Node]:
+    """Also on a web server, below groups that lack documents, and where chunks are misnamed."""
+    with warnings.catch_warnings(action="ignore"):  # They tell what converting would change.
+        dataset = open_hierarchy(store)
+
+    def node(path: str) -> Node:
+        if path in dataset.arrays:
+            stored = stored_of(cast(Array, dataset.arrays[path].cells))
+            return Node(path, stored.store, stored.metadata.document)
+        group = {"zarr_format": root["zarr_format"], "node_type": "group"}
+        return Node(path, store.child(path) if path else store, group)
+
+    return list(map(node, sorted([*dataset.groups, *dataset.arrays])))
 
 
 def _described(node: Node) -> Usage:
