@@ -133,6 +133,50 @@ def test_a_small_field_is_not_cut_into_chunks_that_would_slow_other_readers():
     assert 4 * math.prod(chunks) > 100_000
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((10**8,), "f8"),
+        ((10**7, 3), "f4"),
+        ((10**7, 12), "f4"),
+        ((0, 3), "f8"),
+        ((3, 10**8), "i2"),
+        ((4, 3, 10**8), "i2"),
+        ((60000, 28, 28), "u1"),
+        ((50000, 32, 32, 3), "u1"),
+        ((10**6, 10, 10), "f8"),
+        ((4000, 6000, 3), "u1"),
+        ((0, 721, 1440), "f4"),
+        ((2000, 2048, 2048), "u2"),
+    ],
+)
+def test_everyday_shapes_get_chunks_of_a_size_that_suits_other_readers(shape, dtype):
+    chunks = sw.plan_layout(shape, dtype).chunks
+    assert 56 << 10 <= math.prod(chunks) * np.dtype(dtype).itemsize <= 256 << 10
+
+
+def test_a_plane_is_found_by_its_names_wherever_its_axes_stand():
+    assert (
+        sw.plan_layout((2000, 2000, 200), "f4", dimension_names=("y", "x", "band")).chunks[2] == 1
+    )
+    shape = (721, 1440, 8760)
+    chunks = sw.plan_layout(shape, "f4", dimension_names=("lat", "lon", "time")).chunks
+    for read in [(721, 1440, 1), (1, 1, 8760)]:
+        assert decoded_cells(shape, read, chunks) < math.prod(shape) / 100
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_field_that_will_grow_gets_tiles_of_one_step(steps):
+    chunks = sw.plan_layout((steps, 721, 1440), "f4", dimension_names=("time", "lat", "lon")).chunks
+    assert chunks[0] == 1
+    assert max(chunks[1:]) <= 2 * min(chunks[1:])
+
+
+def test_a_series_runs_along_the_longest_time_axis():
+    (read,) = resolve_reads("series", (1, 240, 9, 9), ("reftime", "time", "lat", "lon"))
+    assert read.shape == (1, 240, 1, 1)
+
+
 def test_remote_storage_gets_larger_chunks_and_shards_that_fit_a_conditional_put():
     here, there = (
         sw.plan_layout(WELL, "uint16", reads=[(1, 1, 64, 64)], storage=kind)

@@ -32,6 +32,8 @@ _MIN_CHUNK_BYTES = 4 << 10
 # If reads are only guessed, so is the reader, and most pay far more for each chunk than we do.
 _MIN_GUESSED_CHUNK_BYTES = 128 << 10
 _MIN_GUESSED_CHUNK_CELLS = 256 * 256
+# Smaller planes are samples or records, which are read many at a time.
+_MIN_VIEWED_PLANE_CELLS = 64 * 64
 _MIN_FILE_BYTES = 512 << 10
 # Where huge shards are asked for, chunks grow to keep an index to about this many entries.
 _MAX_INDEX_ENTRIES = 1 << 18
@@ -111,8 +113,9 @@ def gather_needs(
     if not (boxes := resolve_reads(reads, extent, names)):
         boxes = resolve_reads(likely_reads(shape, names), extent, names)
         least = min(_MIN_GUESSED_CHUNK_BYTES, _MIN_GUESSED_CHUNK_CELLS * itemsize)
-        if len(boxes) == 1:  # A chunk larger than the view would only add other planes to it.
-            least = max(_MIN_CHUNK_BYTES, min(least, math.prod(boxes[0].shape) * itemsize))
+        plane = math.prod(resolve_reads("planes", extent, names)[0].shape)
+        if len(boxes) == 1 and plane >= _MIN_VIEWED_PLANE_CELLS:
+            least = min(least, plane * itemsize)  # More would only add other planes to a view.
     units = zip(given(writes, "writes"), extent, strict=True)
     needs = Needs(
         shape,

@@ -17,6 +17,8 @@ PRESETS = ("views", "planes", "volumes", "series")
 _VIEW_SIDE = 512
 _VOLUME_SIDE = 64
 _MAX_COLORS = 4
+_ROW_NAMES = ("y", "lat", "latitude")
+_COLUMN_NAMES = ("x", "lon", "longitude")
 
 
 class Read(NamedTuple):
@@ -51,10 +53,28 @@ def resolve_reads(reads: Reads, shape: Shape, names: Names) -> tuple[Read, ...]:
 
 def likely_reads(shape: Shape, names: Names) -> list[str]:
     """Gridded fields are read as maps and as series; anything else is taken for an image."""
-    lowered = [(name or "").lower() for name in names or ()]
-    # OME-Zarr calls its time axis "t". An empty array is about to grow step by step.
-    is_field = len(shape) >= 3 and 0 not in shape and any("time" in name for name in lowered[:-2])
+    lowered = _lowered(shape, names)
+    plane, _ = _plane_and_colors(shape, lowered)
+    # OME-Zarr calls its time axis "t". An array of no step, or of one, is about to grow by steps.
+    is_field = 0 not in shape and any(
+        "time" in name and shape[axis] > 1 and axis not in plane
+        for axis, name in enumerate(lowered)
+    )
     return ["planes", "series"] if is_field else ["views"]
+
+
+def _lowered(shape: Shape, names: Names) -> list[str]:
+    return [(name or "").lower() for name in names or [None] * len(shape)]
+
+
+def _plane_and_colors(shape: Shape, lowered: list[str]) -> tuple[list[int], list[int]]:
+    """The axes that span a picture or a map, and the one, if any, that holds a pixel's colors."""
+    axes = list(range(len(shape)))
+    rows = [axis for axis in axes if lowered[axis] in _ROW_NAMES]
+    columns = [axis for axis in axes if lowered[axis] in _COLUMN_NAMES]
+    has_colors = len(shape) >= 3 and shape[-1] <= _MAX_COLORS and axes[-1] not in rows + columns
+    space, colors = (axes[:-1], axes[-1:]) if has_colors else (axes, [])
+    return [rows[-1], columns[-1]] if rows and columns else space[-2:], colors
 
 
 def _is_length(value: Any) -> bool:
@@ -87,22 +107,23 @@ def _read_shape(read: PerAxis | str, shape: Shape, names: Names) -> Shape:
 
 def _preset(name: str, shape: Shape, names: Names) -> Shape:
     axes = list(range(len(shape)))
-    lowered = [(name or "").lower() for name in names or [None] * len(shape)]
-    has_colors = len(shape) >= 3 and shape[-1] <= _MAX_COLORS and lowered[-1] != "x"
-    space, colors = (axes[:-1], axes[-1:]) if has_colors else (axes, [])
+    lowered = _lowered(shape, names)
+    plane, colors = _plane_and_colors(shape, lowered)
 
     match name.lower().replace("time", "").strip(" -_").removesuffix("s"):
         case "view" if len(shape) == 1:
             lengths = {0: _VIEW_SIDE**2}
         case "view":
-            lengths = dict.fromkeys(space[-2:], _VIEW_SIDE)
+            lengths = dict.fromkeys(plane, _VIEW_SIDE)
         case "plane" | "map":
-            lengths = {axis: shape[axis] for axis in space[-2:]}
+            lengths = {axis: shape[axis] for axis in plane}
         case "volume":
-            solid = [axis for axis in space if lowered[axis] not in ("c", "channel")]
+            others = [axis for axis in axes if axis not in plane + colors]
+            solid = [axis for axis in others + plane if lowered[axis] not in ("c", "channel")]
             lengths = dict.fromkeys(solid[-3:], _VOLUME_SIDE)
         case "serie":
             times = [axis for axis in axes if lowered[axis] == "t" or "time" in lowered[axis]]
+            times.sort(key=lambda axis: -shape[axis])
             lengths, colors = {axis: shape[axis] for axis in (times or axes)[:1]}, []
         case _:
             raise ArgumentError(f"reads: {name!r} is no shape and none of {', '.join(PRESETS)}.")

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from shardwise.format import limits
+from shardwise.format.cached import cached_property
 from shardwise.format.costs import Storage, mean_blocks, read_cost
 from shardwise.format.geometry import Geometry, Shape, ceil_div
 from shardwise.format.reads import Read
@@ -45,7 +46,7 @@ class Needs:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 
-    @functools.cached_property
+    @cached_property
     def extent(self) -> Shape:
         return extent_of(self.shape)
 
