@@ -61,6 +61,29 @@ def test_labels_are_cropped_alike(image, tmp_path, reuse):
             assert_array_equal(others, pixels[:, :1].transpose(0, 3, 2, 1))
 
 
+@REUSE
+@pytest.mark.parametrize("channels", range(4))
+def test_either_array_may_lack_the_channel_axis_wherever_it_is(tmp_path, channels, reuse):
+    cube = counting((9, 9, 9))
+    plain = stored(tmp_path / "plain", cube, chunks=4)
+    coloured = stored(tmp_path / "coloured", np.stack([cube, -cube], channels), chunks=4)
+    crop = (2, 3, 4)
+    with_channels = (*crop[:channels], None, *crop[channels:])
+    for step, shape in [(1, crop), (-1, with_channels)]:
+        loader = sw.CropLoader((plain, coloured)[::step], shape, batch_size=9, reuse=reuse)
+        grey, colours = next(iter(loader))[::step]
+        assert grey.shape == (9, *crop)
+        assert_array_equal(colours, np.stack([grey, -grey], 1 + channels), strict=True)
+
+
+def test_axis_names_match_in_any_case_and_another_name_is_refused(image, tmp_path):
+    upper = stored(tmp_path / "upper", IMAGE, dimension_names=["C", "Y", "x"])
+    assert_array_equal(*next(iter(sw.CropLoader((image, upper), (1, 6, 5), batch_size=4))))
+    renamed = stored(tmp_path / "renamed", IMAGE, dimension_names=["c", "row", "x"])
+    with pytest.raises(sw.ShardwiseError, match=r"'row'.* cannot be cropped like"):
+        sw.CropLoader((image, renamed), (1, 6, 5), batch_size=4)
+
+
 def test_a_list_of_images_pairs_with_a_list_of_labels(image, path):
     pixels, labels = next(iter(sw.CropLoader(([image, path], [path, image]), 2, batch_size=3)))
     assert_array_equal(pixels, labels)

@@ -5,12 +5,12 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 
 from shardwise.errors import ArgumentError
 from shardwise.format.axes import Names, PerAxis, per_axis
+from shardwise.format.cached import cached_property
 from shardwise.format.geometry import (
     Box,
     Shape,

@@ -1,7 +1,7 @@
 """The arrays that crops are drawn from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -128,25 +128,45 @@ class Pool:
 
 
 def _match_axes(partner: Array, image: Array, room: Shape) -> tuple[int | None, ...]:
-    """By name where both arrays name all their axes, and otherwise from the last axis back."""
+    """The cropped axis of the image that each of the partner's follows, if any."""
     own, theirs = partner.dimension_names, image.dimension_names
-    leaders: list[int | None]
+    cropped = {axis: n for axis, n in enumerate(image.shape) if room[axis] > 1}
     if own and theirs and all(own) and all(theirs):
-        leaders = [theirs.index(name) if name in theirs else None for name in own]
+        places = {str(name).casefold(): axis for axis, name in enumerate(theirs)}
+        leaders = [
+            theirs.index(name) if name in theirs else places.get(str(name).casefold())
+            for name in own
+        ]
     else:
-        leaders = [n if n >= 0 else None for n in range(image.ndim - partner.ndim, image.ndim)]
-    follows: list[int | None] = []
-    for leader, length in zip(leaders, partner.shape, strict=True):
-        cropped = leader is not None and room[leader] > 1
-        if cropped and leader is not None and length != image.shape[leader]:
-            break
-        follows.append(leader if cropped else None)
-    if len(follows) < partner.ndim or all(leader is None for leader in leaders):
+        leaders = _match_from_last(partner.shape, image.shape, cropped)
+    # An axis that matches none, yet is as long as a cropped one, may be that one by another name.
+    unfollowed = {n for axis, n in cropped.items() if axis not in leaders}
+    if all(leader is None for leader in leaders) or any(
+        n in unfollowed if leader is None else n != cropped.get(leader, n)
+        for leader, n in zip(leaders, partner.shape, strict=True)
+    ):
         raise ArgumentError(
             f"{stored_of(partner).store} of shape {partner.shape} and axes {own} cannot be "
-            f"cropped like {stored_of(image).store} of shape {image.shape} and axes {theirs}."
+            f"cropped like {stored_of(image).store} of shape {image.shape} and axes {theirs}. "
+            "Axes that are cropped alike need the same length, and the same name if they have one."
         )
-    return tuple(follows)
+    return tuple(leader if leader in cropped else None for leader in leaders)
+
+
+def _match_from_last(own: Shape, theirs: Shape, cropped: Container[int]) -> list[int | None]:
+    """Where lengths differ, the array with more axes skips one: that is where its channels are."""
+    leaders: list[int | None] = [None] * len(own)
+    axis, leader = len(own) - 1, len(theirs) - 1
+    while axis >= 0 and leader >= 0:
+        differ = own[axis] != theirs[leader]
+        if differ and axis > leader:
+            axis -= 1
+        elif differ and leader > axis and leader not in cropped:
+            leader -= 1
+        else:
+            leaders[axis] = leader
+            axis, leader = axis - 1, leader - 1
+    return leaders
 
 
 def _describe(source: Source) -> str:
