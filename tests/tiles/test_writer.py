@@ -234,6 +234,18 @@ def test_a_missing_tile_is_named_and_its_shards_stay(path):
     assert_everyone_reads(path, expected)
 
 
+def test_opposite_infinities_have_no_mean_among_integers(path):
+    array = stored(path, counting((8, 14)), **LAYOUT)
+    tiling = sw.Tiling(array, 8, 2)
+    with (  # noqa: PT012
+        pytest.raises(sw.ShardwiseError, match=r"inf and -inf.*\(0, 0\), \(0, 1\)"),
+        sw.TileWriter(array, tiling=tiling, blend="mean") as writer,
+    ):
+        writer.add(tiling[0], np.full((8, 8), np.inf))
+        writer.add(tiling[1], np.full((8, 8), -np.inf))
+    assert_array_equal(array[:, :8], counting((8, 14))[:, :8])
+
+
 def test_bad_tiles_are_named_and_change_nothing(path):
     array = stored(path, counting((8, 14)), **LAYOUT)
     tiling, ones = sw.Tiling(array, 8, 2), np.ones((8, 8))

@@ -91,7 +91,13 @@ class Blend:
                 )
             ]
             weights = functools.reduce(np.multiply.outer, shares, np.ones(()))
-            total[piece.box] += weights * piece.values
+            with np.errstate(invalid="ignore"):
+                total[piece.box] += weights * piece.values
+        if self._dtype.kind in "biu" and np.isnan(total).any():
+            raise ArgumentError(
+                f"{self._dtype} cannot hold the mean of inf and -inf, which two of the tiles "
+                f"{[piece.tile for piece in pieces]} give to one cell."
+            )
         return rounded(total, self._dtype)
 
 
