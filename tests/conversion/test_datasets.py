@@ -124,6 +124,16 @@ def test_other_files_are_carried_or_reported_and_strays_ignored(group, path):
     assert files_in(group) == before
 
 
+def test_statistics_are_left_out_and_can_be_built_again(group, path):
+    sw.build_stats(group / "a", over=[("y", "x")])
+    zarr.open_group(group).create_array("a_stats_of_mine", data=counting((3,)))
+    with warnings.catch_warnings(action="always"):
+        assert "a_stats. Build them" in convert(group, path).err
+        assert shardwise("verify", path, "--against", group).code == 0
+    assert sorted(arrays_in(path)) == ["a", "a_stats_of_mine", "b/c"]
+    assert sw.build_stats(path / "a", over=[("y", "x")]).max() == counting((40, 60)).max()
+
+
 def test_a_link_that_leads_nowhere_is_not_taken_for_absent_chunks(tmp_path, group, path):
     shutil.rmtree(group / "a/c/3")
     (group / "a/c/3").symlink_to(tmp_path / "unmounted")

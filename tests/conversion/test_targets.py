@@ -145,6 +145,36 @@ def test_a_staged_conversion_resumes_in_its_second_pass(tmp_path, path, shards):
     assert sorted(os.listdir(path)) == ["c", "zarr.json"]
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(("before", "after"), [(2048, 8192), (8192, 2048), (8192, 10**6)])
+def test_resume_repeats_nothing_when_tasks_are_cut_otherwise(
+    tmp_path, path, shards, monkeypatch, before, after, sparse
+):
+    values = counting((4, 16, 64))
+    values[1] *= not sparse
+    source = stored(tmp_path / "rows", values, chunks=(1, 16, 64), shards=None)
+    settings = {"chunks": (1, 16, 8), "shards": (1, 16, 16), "fsync": False}
+    interrupt(shards, path.name, 8, source, path, memory=before, **settings)
+    monkeypatch.setattr(passes, "thread_count", lambda: 64)
+    sw.convert(source, path, resume=True, memory=after, **settings)
+    assert shards == [(path.name, n) for n in range(8, 16)]
+    assert_everyone_reads(path, values)
+
+
+@pytest.mark.parametrize(("before", "after"), [(2048, 4096), (2048, 10**6), (10**6, 2048)])
+def test_a_finished_array_stays_whether_or_not_it_is_staged(tmp_path, path, shards, before, after):
+    values, group = counting((64, 64)), sw.create_group(tmp_path / "group")
+    for name in ("a", "b"):
+        group.create_array(name, data=values, chunks=(1, 64), shards=None)
+    settings = {"chunks": (64, 1), "shards": (64, 8), "fsync": False}
+    interrupt(shards, "b", 5, group, path, memory=before, **settings)
+    sw.convert(group, path, resume=True, memory=after, **settings)
+    assert "a" not in dict(shards)
+    for name in ("a", "b"):
+        assert_everyone_reads(path / name, values)
+    assert sorted(os.listdir(path)) == ["a", "b", "zarr.json"]
+
+
 def test_overwrite_keeps_the_old_target_until_the_new_one_is_whole(tmp_path, source, path, shards):
     stored(path, counting((30,)), chunks=(1,), shards=(10,))
     before = files_in(path)

@@ -16,6 +16,7 @@ from shardwise.conversion.dataset import Cells
 from shardwise.conversion.frames import same_chunks
 from shardwise.conversion.occupancy import Occupancy
 from shardwise.conversion.repack import repack_shard
+from shardwise.conversion.resuming import Cut, Progress, recorded_cuts
 from shardwise.conversion.routes import Hop, Route, choose_route
 from shardwise.conversion.small_files import has_small_files, read_small_files
 from shardwise.engine.commit import Cover
@@ -87,14 +88,41 @@ def plan_fill(
 
 def run_fills(fills: Sequence[Fill], job: Job, journal: Journal, label: str) -> None:
     """Write the shards of arrays that hold none yet and do not depend on each other."""
-    routes = [(fill, fill.route) for fill in fills if fill.route]
+    routes = [(f, f.route) for f in fills if f.route and not _was_staged(f, journal)]
+    earlier = _earlier_progress(routes, journal)
+    for fill in fills:
+        if _was_staged(fill, journal):  # An earlier run may have ended before it cleared up.
+            _remove_scratch(fill, journal)
     for workers in sorted({route.workers for _, route in routes}):
         direct = [(f, r) for f, r in routes if r.workers == workers and len(r.hops) == 1]
-        passes = [_first_pass(fill, fill.target, route.hops[0]) for fill, route in direct]
-        _run(passes, workers, job, journal, "", label)
+        passes = [
+            replace(_first_pass(f, f.target, r.hops[0]), earlier=earlier[_path(f.target, journal)])
+            for f, r in direct
+        ]
+        if tasks := _Tasks(passes):
+            cuts = tasks.cuts(journal)
+            journal.stages[stage := digest(cuts)] = cuts
+            job.run(journal, stage, tasks, len(tasks), workers, label)
     for fill, route in routes:
-        if len(route.hops) > 1:
-            _run_staged(fill, route, job, journal, label)
+        progress = earlier[_path(fill.target, journal)]
+        if len(route.hops) > 1 and all(len(each.left) for each in progress):
+            _run_staged(fill, route, progress, job, journal, label)
+
+
+def _earlier_progress(
+    routes: Sequence[tuple[Fill, Route]], journal: Journal
+) -> dict[str, list[Progress]]:
+    by_path = {_path(fill.target, journal): (fill, route) for fill, route in routes}
+    progress: dict[str, list[Progress]] = {path: [] for path in by_path}
+    for cut, places in recorded_cuts(journal):
+        if cut.path in by_path:
+            fill, route = by_path[cut.path]
+            then = replace(_first_pass(fill, fill.target, route.hops[0]), task=cut.task)
+            numbers = then.numbers()
+            if len(numbers) == cut.tasks:
+                left = places if isinstance(numbers, range) else numbers[places]
+                progress[cut.path].append(Progress(cut.task, left))
+    return progress
 
 
 def _plan_route(target: StoredArray, cells: Cells, job: Job, parent: StoredArray | None) -> Route:
@@ -158,6 +186,7 @@ class _Pass:
     task: Shape
     occupancy: Occupancy | None
     copies_bytes: bool = False
+    earlier: Sequence[Progress] = ()
 
     def numbers(self) -> range | Indices:
         shape = self.target.geometry.shape
@@ -168,6 +197,8 @@ class _Pass:
     def write(self, number: int) -> None:
         shape = self.target.geometry.shape
         box = block_box(unravel(number, grid_shape(shape, self.task)), self.task)
+        if not (shards := self._unwritten(intersect(box, whole_box(shape)))):
+            return
         if self.occupancy and self.copies_bytes:
             nbytes = math.prod(self.block) * self.target.metadata.dtype.itemsize
             repack_shard(self.occupancy, self.target, number, nbytes)
@@ -175,22 +206,30 @@ class _Pass:
             blocks = self._blocks(intersect(box, whole_box(shape)))
             copy_shard(self.target, number, self.read, blocks, Cover.ALL)
         else:
-            self._write_shards(intersect(box, whole_box(shape)))
+            self._write_shards(intersect(box, whole_box(shape)), shards)
         if self.occupancy:
             self.occupancy.check_reachable()
+
+    def _unwritten(self, box: Box) -> list[int]:
+        geometry = self.target.geometry
+        return [
+            number
+            for number in geometry.shards_touched(box)
+            if not any(p.covers(geometry.shard_box(number), geometry.shape) for p in self.earlier)
+        ]
 
     def _blocks(self, box: Box) -> Shape | list[Box]:
         if self.occupancy:
             return self.occupancy.blocks(box, self.target.geometry.shape, self.block)
         return self.block
 
-    def _write_shards(self, box: Box) -> None:
+    def _write_shards(self, box: Box, shards: list[int]) -> None:
         values, geometry = self.read(box), self.target.geometry
 
         def part(inner: Box) -> Any:
             return values[relative_to(inner, box)]
 
-        for number in geometry.shards_touched(box):
+        for number in shards:
             copy_shard(self.target, number, part, geometry.shards, Cover.ALL)
 
 
@@ -203,6 +242,12 @@ class _Tasks:
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def cuts(self, journal: Journal) -> list[Cut]:
+        return [
+            Cut(_path(each.target, journal), each.task, len(numbers))
+            for each, numbers in zip(self._passes, self._numbers, strict=True)
+        ]
 
     def __call__(self, task: int) -> None:
         _keep_freed_buffers()
@@ -243,31 +288,34 @@ def _read_chunk_by_chunk(source: Array, box: Box) -> Any:
     return values
 
 
-def _run(
-    passes: Sequence[_Pass], workers: int, job: Job, journal: Journal, stage: str, label: str
-) -> None:
-    # With other memory or other cores, tasks may be cut otherwise. They are then a new stage.
-    stage = stage or digest([(_path(each.target, journal), each.task) for each in passes])
-    if tasks := _Tasks(passes):
-        job.run(journal, stage, tasks, len(tasks), workers, label)
-
-
 def _path(target: StoredArray, journal: Journal) -> str:
     return str(target.store).removeprefix(str(journal.store))
 
 
-def _run_staged(fill: Fill, route: Route, job: Job, journal: Journal, label: str) -> None:
+def _was_staged(fill: Fill, journal: Journal) -> bool:
+    return not journal.unfinished(f"staged {_path(fill.target, journal)}", 1)
+
+
+def _run_staged(
+    fill: Fill, route: Route, earlier: list[Progress], job: Job, journal: Journal, label: str
+) -> None:
+    path = _path(fill.target, journal)
     cuts = [(hop.copy.target.chunks, hop.copy.target.shards, hop.block) for hop in route.hops]
-    name = digest([_path(fill.target, journal), cuts])
-    scratch = journal.store.child(SCRATCH)
-    if journal.unfinished(name, 1):
-        for n, each in enumerate(_staged_passes(fill, route, scratch.child(name)), 1):
+    name = f"{digest(path)}/{digest(cuts)}"
+    scratch = journal.store.child(f"{SCRATCH}/{name}")
+    for n, each in enumerate(_staged_passes(fill, route, scratch), 1):
+        if tasks := _Tasks([replace(each, earlier=earlier if n == len(cuts) else ())]):
             step = f"{label}, pass {n} of {len(cuts)}"
-            _run([each], route.workers, job, journal, f"{name}/{n}", step)
-        # A resumed job must not look for the temporary arrays once they are gone.
-        journal.finish(name, range(1))
-        journal.save()
-    remove_tree(scratch.child(name))
+            job.run(journal, f"{name}/{n}", tasks, len(tasks), route.workers, step)
+    # A resumed job must not look for the temporary arrays once they are gone.
+    journal.finish(f"staged {path}", range(1))
+    journal.save()
+    _remove_scratch(fill, journal)
+
+
+def _remove_scratch(fill: Fill, journal: Journal) -> None:
+    scratch = journal.store.child(SCRATCH)
+    remove_tree(scratch.child(digest(_path(fill.target, journal))))
     if not scratch.names():
         remove_tree(scratch)
 

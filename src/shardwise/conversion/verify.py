@@ -10,6 +10,7 @@ from shardwise.conversion.dataset import Cells, Dataset
 from shardwise.conversion.differences import compare_arrays, same_bytes
 from shardwise.conversion.findings import Finding, Report, sort_findings
 from shardwise.conversion.sources import open_dataset
+from shardwise.conversion.sources.hierarchy import open_hierarchy
 from shardwise.engine.nodes import (
     JOURNAL_KEY,
     find_node,
@@ -59,7 +60,7 @@ class _Tree:
         if root.can_list:
             self._walk("", root, frozenset())
         else:
-            known = open_dataset(root)
+            known = open_hierarchy(root)
             for path in sorted({*known.groups, *known.arrays}):
                 self._add(path, root.child(path))
         if "" not in self.documents.keys() | self.unusable:

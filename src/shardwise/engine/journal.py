@@ -24,6 +24,7 @@ class Journal:
         """`settings` is everything that decides what the tasks write, as JSON values."""
         self.store = store
         self._settings = {name: digest(value) for name, value in settings.items()}
+        self.stages: dict[str, Any] = {}  # What a job notes of a stage for later runs, as JSON.
         self._done: dict[str, list[list[int]]] = {}
         self._lock, self._changed = threading.Lock(), threading.Event()
 
@@ -43,14 +44,13 @@ class Journal:
                 f"Cannot resume {self.store}: it was started with different {', '.join(changed)}. "
                 "Use the same settings, or start again with overwrite."
             )
-        self._done = found[0]["done"]
+        self._done, self.stages = found[0]["done"], found[0].get("stages", {})
         return True
 
     def save(self) -> None:
         with self._lock:
-            data = json.dumps(
-                {"version": _VERSION, "settings": self._settings, "done": self._done}
-            ).encode()
+            record = {"settings": self._settings, "stages": self.stages, "done": self._done}
+            data = json.dumps({"version": _VERSION, **record}).encode()
         self.store.put(JOURNAL_KEY, [data])
 
     def delete(self) -> None:

@@ -4,7 +4,7 @@ import itertools
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from posixpath import join
 
@@ -65,10 +65,10 @@ class _Walk:
             if self._skips(store):
                 return False
             read_node(store)
-        names = [n for n in names if n not in (*METADATA_KEYS, JOURNAL_KEY) and not is_stray(n)]
         if document and is_array(document):
             self._add_array(path, store, document, names)
             return True
+        names = _members(names)
         found: list[bool] = []
 
         def visit_member(name: str) -> None:
@@ -92,9 +92,9 @@ class _Walk:
         return store.stat(name) is not None
 
     def _add_array(self, path: str, store: Store, document: Document, names: list[str]) -> None:
-        chunk_names = [name for name in names if _CHUNK_NAME.fullmatch(name)]
+        chunk_names = list(filter(_CHUNK_NAME.fullmatch, names))
         self.arrays[path] = _array_node(store, document, chunk_names)
-        for name in set(names) - set(chunk_names):
+        for name in _members(set(names).difference(chunk_names)):
             inner = [name] if store.stat(name) else _keys_below(store, name)
             self.files.update({join(path, key): (store, key) for key in inner})
 
@@ -123,6 +123,10 @@ class _BlindWalk(_Walk):
     def _is_file(self, store: Store, name: str) -> bool:
         # A server may answer for a folder too, with a page.
         return name == _OME_XML and store.stat(name) is not None
+
+
+def _members(names: Iterable[str]) -> list[str]:
+    return [n for n in names if n not in (*METADATA_KEYS, JOURNAL_KEY) and not is_stray(n)]
 
 
 def _ome_members(store: Store, group: Document) -> Iterator[str]:
