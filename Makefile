@@ -17,7 +17,7 @@ lint: $(VENV)/with-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/stubtest --mypy-config-file pyproject.toml $(subst /,.,$(basename $(subst src/,,$(wildcard src/shardwise/kernel/*.pyi))))
 
 bench: $(VENV)/with-bench

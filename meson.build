@@ -17,7 +17,7 @@ codecs = cc.find_library('blosc2', dirs: [blosc2 / 'lib', blosc2 / 'lib64'], sta
 kernel = 'src/shardwise/kernel'
 settings = {
   'c_args': ['-I' + numpy, '-DNPY_NO_DEPRECATED_API=NPY_2_0_API_VERSION', '-D_FILE_OFFSET_BITS=64'],
-  'cython_args': ['-I', meson.current_source_dir() / 'src'],
+  'cython_args': ['-I', meson.current_source_dir() / 'src', '-X', 'autotestdict=False'],
   'include_directories': include_directories(kernel),
   'link_args': cc.get_supported_link_arguments('-Wl,--exclude-libs,ALL'),
   'subdir': 'shardwise/kernel',
