@@ -1,5 +1,4 @@
 """`functools.cached_property` without the lock that it has in Python 3.11.
-# ruff: noqa: TID251
 
 All instances share that lock, so a child that is forked while another thread holds it hangs.
 """
