@@ -1,55 +1,30 @@
 """Writes of a whole array into an empty one, without fsync."""
 
-import functools
-
-import numpy as np
-import tensorstore
-
-import shardwise as sw
 from bench import peers
-from bench.data import PLANES, bytes_in, create, pixels, volume
-from bench.harness import OURS, Contender, Trial, workload
+from bench.data import PLANES, pixels, volume
+from bench.harness import OURS, workload
+from bench.writers import assigning_peers, in_transaction, open_ours, writing
+from shardwise.format.geometry import whole_box
 
 
 def write_everything(folder, layout):
-    values, path = pixels(layout.shape, layout.dtype), folder / "target"
-    everything = tuple(slice(0, n) for n in layout.shape)
-    create(path, layout).write(values).result()
-    their_bytes = bytes_in(path)
+    values = pixels(layout.shape, layout.dtype)
 
     def assign(array):
-        array[everything] = values
-
-    def in_transaction(array):
-        with tensorstore.Transaction() as transaction:
-            assign(array.with_transaction(transaction))
+        array[whole_box(layout.shape)] = values
 
     def by_reference(array):
         array.write(values, can_reference_source_data_indefinitely=True).result()
 
-    def contender(opener, write=assign):
-        held = {}
-
-        def prepare():
-            create(path, layout)
-            held["array"] = opener(path)
-
-        return Contender(lambda: write(held["array"]), prepare)
-
-    def check(name, _):
-        assert np.array_equal(peers.open_tensorstore(path).read().result(), values), name
-        assert name != OURS or bytes_in(path) <= 1.03 * their_bytes, bytes_in(path) / their_bytes
-
-    contenders = {
-        OURS: contender(functools.partial(sw.open, mode="r+", fsync=False)),
-        "zarrista": contender(peers.open_zarrista),
-        "tensorstore": contender(peers.open_tensorstore),
-        "tensorstore, no copy": contender(peers.open_tensorstore, by_reference),
-        "tensorstore, transaction": contender(peers.open_tensorstore, in_transaction),
+    writers = {
+        OURS: (open_ours, assign),
+        "tensorstore": (peers.open_tensorstore, assign),
+        "tensorstore, no copy": (peers.open_tensorstore, by_reference),
+        "tensorstore, transaction": (peers.open_tensorstore, in_transaction(assign)),
+        "tensorstore, no copy, transaction": (peers.open_tensorstore, in_transaction(by_reference)),
     }
-    for name in peers.PIPELINES:
-        contenders[name] = contender(functools.partial(peers.open_zarr, pipeline=name, mode="r+"))
-    return Trial(contenders, check)
+    writers |= {name: (opener, assign) for name, opener in assigning_peers().items()}
+    return writing(folder / "target", layout, values, writers)
 
 
 @workload("write-all", first=1, goal=1.5)

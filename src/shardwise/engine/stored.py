@@ -26,7 +26,8 @@ _numbers = itertools.count()
 class StoredArray:
     def __init__(self, store: Store, metadata: ArrayMetadata) -> None:
         self.store, self.metadata, self.geometry = store, metadata, metadata.geometry
-        self.kernel = metadata.pipeline and Coder(metadata, metadata.pipeline, metadata.fill)
+        pipeline = metadata.pipeline
+        self.kernel = Coder(metadata, pipeline, metadata.fill) if pipeline else None
         self.number = next(_numbers)
         # Whether writers may bet that a ragged shard in an object store does not exist yet.
         self.edges_seem_new = True
