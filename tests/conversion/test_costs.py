@@ -9,7 +9,7 @@ from support.arrays import assert_everyone_reads, counting, files_in, stored
 from support.processes import peak_memory
 
 import shardwise as sw
-from shardwise.conversion import blocks, passes
+from shardwise.conversion import blocks, fills
 from shardwise.engine.coding import Coder
 
 V2_COMPRESSORS = {
@@ -168,7 +168,7 @@ def test_planes_become_series_within_the_budget(tmp_path, path):
 
 
 def test_many_cores_do_not_each_hold_a_large_source_chunk(tmp_path, path, monkeypatch, decoded):
-    monkeypatch.setattr(passes, "thread_count", lambda: 256)
+    monkeypatch.setattr(fills, "thread_count", lambda: 256)
     values = counting((8, 1024, 2048), "u1")
     source = stored(
         tmp_path / "source", values, chunks=(1, 1024, 2048), shards=None, compressors=None

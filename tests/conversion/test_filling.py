@@ -11,7 +11,8 @@ from support.arrays import assert_everyone_reads, counting, files_in, layouts, s
 
 import shardwise as sw
 from shardwise.conversion.blocks import Copy
-from shardwise.conversion.passes import plan_fill, run_fills
+from shardwise.conversion.fills import plan_fill
+from shardwise.conversion.passes import run_fills
 from shardwise.conversion.routes import choose_route
 from shardwise.engine.jobs import Job
 from shardwise.engine.nodes import publish_node

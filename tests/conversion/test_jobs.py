@@ -93,7 +93,7 @@ def test_resume_after_kill_9_redoes_only_unfinished_shards(source, path):
     code = f"""
         import json, os, pathlib, sys, time
         import shardwise as sw
-        from shardwise.conversion import passes
+        from shardwise.conversion import fills, passes
         from shardwise.stores import local
 
         write_part, journal = local.write_part, pathlib.Path(sys.argv[2], {JOURNAL_KEY!r})
@@ -105,7 +105,7 @@ def test_resume_after_kill_9_redoes_only_unfinished_shards(source, path):
                     time.sleep(0.01)
                 os.kill(os.getpid(), 9)
 
-        local.write_part, passes.shard_workers = die_within_a_shard, lambda _: 1
+        local.write_part, fills.shard_workers = die_within_a_shard, lambda _: 1
         sw.convert(*sys.argv[1:], **{LAYOUT})
     """
     killed = subprocess.run(

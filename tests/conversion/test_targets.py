@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from support.arrays import assert_everyone_reads, counting, files_in, stored
 
 import shardwise as sw
-from shardwise.conversion import destination, passes
+from shardwise.conversion import destination, fills, passes
 from shardwise.stores import local
 
 VALUES = counting((8, 8), "f4")
@@ -44,7 +44,7 @@ def shards(monkeypatch):
         written.append((target.store.root.rpartition("/")[2], number))
 
     monkeypatch.setattr(passes, "copy_shard", noting)
-    monkeypatch.setattr(passes, "shard_workers", lambda _: 1)
+    monkeypatch.setattr(fills, "shard_workers", lambda _: 1)
     return written
 
 
@@ -155,7 +155,7 @@ def test_resume_repeats_nothing_when_tasks_are_cut_otherwise(
     source = stored(tmp_path / "rows", values, chunks=(1, 16, 64), shards=None)
     settings = {"chunks": (1, 16, 8), "shards": (1, 16, 16), "fsync": False}
     interrupt(shards, path.name, 8, source, path, memory=before, **settings)
-    monkeypatch.setattr(passes, "thread_count", lambda: 64)
+    monkeypatch.setattr(fills, "thread_count", lambda: 64)
     sw.convert(source, path, resume=True, memory=after, **settings)
     assert shards == [(path.name, n) for n in range(8, 16)]
     assert_everyone_reads(path, values)
@@ -173,6 +173,17 @@ def test_a_finished_array_stays_whether_or_not_it_is_staged(tmp_path, path, shar
     for name in ("a", "b"):
         assert_everyone_reads(path / name, values)
     assert sorted(os.listdir(path)) == ["a", "b", "zarr.json"]
+
+
+def test_a_resumed_job_keeps_the_temporary_arrays_that_it_still_needs(tmp_path, path, shards):
+    values, group = counting((64, 64)), sw.create_group(tmp_path / "group")
+    for name in ("a", "b"):
+        group.create_array(name, data=values, chunks=(1, 64), shards=None)
+    settings = {"chunks": (64, 1), "shards": (64, 8), "memory": 2048, "fsync": False}
+    interrupt(shards, "b", 5, group, path, **settings)
+    sw.convert(group, path, resume=True, **settings)
+    assert shards == [("b", n) for n in (5, 6, 7)]
+    assert_everyone_reads(path / "b", values)
 
 
 def test_overwrite_keeps_the_old_target_until_the_new_one_is_whole(tmp_path, source, path, shards):

@@ -10,10 +10,11 @@ from shardwise import opening
 from shardwise.array import Array, stored_of
 from shardwise.conversion.dataset import ArrayNode, Dataset
 from shardwise.conversion.destination import InPlace, choose_destination
+from shardwise.conversion.fills import Fill, plan_fill
 from shardwise.conversion.frames import same_compressors
 from shardwise.conversion.layouts import plan_dataset
 from shardwise.conversion.levels import with_levels
-from shardwise.conversion.passes import Fill, plan_fill, run_fills
+from shardwise.conversion.passes import run_fills
 from shardwise.conversion.sources import open_dataset
 from shardwise.engine.jobs import Job
 from shardwise.engine.nodes import publish_node

@@ -7,6 +7,7 @@ from typing import Any
 
 from shardwise.array import Array, stored_of
 from shardwise.conversion.dataset import Dataset
+from shardwise.conversion.fills import Fill, plan_fill
 from shardwise.conversion.frames import same_compressors
 from shardwise.conversion.images import (
     as_images,
@@ -19,7 +20,7 @@ from shardwise.conversion.images import (
 from shardwise.conversion.layouts import plan_dataset
 from shardwise.conversion.levels import Levels, check_levels, with_levels
 from shardwise.conversion.occupancy import Occupancy
-from shardwise.conversion.passes import Fill, plan_fill, run_fills
+from shardwise.conversion.passes import run_fills
 from shardwise.conversion.sources.hierarchy import open_hierarchy
 from shardwise.engine.jobs import Job
 from shardwise.engine.journal import Journal

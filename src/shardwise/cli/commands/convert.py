@@ -13,7 +13,7 @@ from shardwise.format.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
     from shardwise.conversion.convert import Conversion
-    from shardwise.conversion.passes import Fill
+    from shardwise.conversion.fills import Fill
 
 
 def command(
