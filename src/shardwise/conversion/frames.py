@@ -1,5 +1,6 @@
 """What can be said of a stored chunk without decoding it."""
 
+import struct
 from dataclasses import replace
 
 from shardwise.format.codecs import Pipeline
@@ -8,6 +9,7 @@ from shardwise.format.metadata import ArrayMetadata
 from shardwise.kernel import crc32c
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_BLOSC_LENGTHS = struct.Struct("<4xI4xI")  # Of the cells, and of the whole frame.
 
 
 def same_compressors(metadata: ArrayMetadata) -> Compressors:
@@ -48,7 +50,7 @@ def looks_whole(data: memoryview, pipeline: Pipeline, nbytes: int) -> bool:
         return len(data) > 4 and crc32c(data[:-4]) == _number(data[-4:])
     nbytes += 4 * pipeline.inner_crc
     if pipeline.blosc:
-        return _number(data[4:8]) == nbytes and _number(data[12:16]) == len(data) >= 16
+        return len(data) >= 16 and _BLOSC_LENGTHS.unpack_from(data) == (nbytes, len(data))
     if pipeline.method == "zstd":
         return _zstd_frame_length(data) == len(data)
     if pipeline.method == "gzip":
