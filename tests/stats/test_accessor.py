@@ -165,3 +165,16 @@ def test_it_is_there_after_either_order_of_imports(imports):
     assert (
         run_python(f"{imports}; print(type(xarray.DataArray().shardwise).__name__)") == "Accessor\n"
     )
+
+
+def test_the_ends_of_a_range_may_come_from_a_coordinate(sst, exact):
+    box = {dim: slice(sst[dim][3], sst[dim][9]) for dim in sst.dims}
+    assert_same(sst.shardwise.mean("time", **box), exact[3:10, 3:10, 3:10].mean("time"))
+
+
+def test_big_endian_data_is_still_the_stored_array(path):
+    dataset = xr.Dataset({"depth": ("x", np.arange(8.0))})
+    encoding = {"depth": {"dtype": ">f4", "chunks": (2,)}}
+    dataset.to_zarr(path, zarr_format=2, encoding=encoding, consolidated=False)
+    build(path / "depth", over="x", block=2)
+    assert xr.open_zarr(path, consolidated=False).depth.shardwise.mean(x=slice(1, 7)) == 3.5

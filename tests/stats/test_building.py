@@ -99,7 +99,9 @@ def test_an_interrupted_build_is_refused_and_resumes(path, monkeypatch, small_ti
         build(array, **settings, keep="std", resume=True)
 
     failing = False
-    stats = build(array, **settings, resume=True)
+    monkeypatch.setattr(sizing, "_TILE_DATA_BYTES", (4000, 4000))  # As on another machine.
+    stats = build(array, **settings, resume=True, memory="500MB")
+    assert not list(path.parent.glob("*_stats/.*"))
     assert len(done) == len(set(done)) > 5
     assert_matches(stats.mean(axis=0), "mean", values, 0)
     for shard in path.glob("c/*/*/*"):

@@ -1,7 +1,9 @@
 """Whoever changes the data, the answer is right, and an update redoes little."""
 
 import shutil
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from support.stats import EVERYTHING, STATISTICS, assert_matches, build, climate
 
 import shardwise as sw
 from shardwise.stats import filling, leaves, queries
+from shardwise.stats.storage import StatsGroup
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -157,6 +160,51 @@ def test_an_interrupted_update_leaves_right_answers(path, monkeypatch):
         assert_all_right(sw.open_stats(path), values)
     stats.update()
     assert_all_right(stats, values)
+
+
+def test_a_slow_update_cannot_put_old_sums_under_a_later_ones_records(path, monkeypatch):
+    array, values = climate(path)
+    stats, write_nodes = build(array, **SETTINGS), StatsGroup.write_nodes
+    summed, go_on = threading.Event(), threading.Event()
+
+    def write_late_and_die(*arguments):
+        monkeypatch.setattr(StatsGroup, "write_nodes", write_nodes)
+        summed.set()
+        go_on.wait()
+        write_nodes(*arguments)
+        raise ZeroDivisionError
+
+    array[69, 0, 0] = 100
+    monkeypatch.setattr(StatsGroup, "write_nodes", write_late_and_die)
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(stats.update)
+        summed.wait()
+        array[69, 0, 0] = values[69, 0, 0] = 200
+        later = pool.submit(sw.open_stats(path).update)
+        wait([later], timeout=1)  # Time to overtake, if it could.
+        go_on.set()
+    assert isinstance(slow.exception(), ZeroDivisionError)
+    assert later.result().changed == 1
+    assert_all_right(stats, values)
+
+
+def test_in_a_bucket_a_second_writer_is_refused(s3, monkeypatch):
+    url, options = f"{s3.url}/sst", {"storage_options": s3.options}
+    array = sw.create_array(url, data=np.ones(16), chunks=(2,), shards=(8,), **options)
+    stats = build(array, over=0, block=2)
+
+    def fill_leaves(*arguments):
+        for rival in (sw.open_stats(array).update, lambda: build(array, over=0, overwrite=True)):
+            with pytest.raises(OSError, match="Another update"):
+                rival()
+        raise ZeroDivisionError
+
+    array[0] = 5
+    with monkeypatch.context() as patch:
+        patch.setattr(filling, "fill_leaves", fill_leaves)
+        with pytest.raises(ZeroDivisionError):
+            stats.update()
+    assert (stats.update().changed, stats.sum()) == (1, 20)
 
 
 def test_a_shard_that_changes_during_the_build_stays_stale(path, monkeypatch):

@@ -130,3 +130,12 @@ def test_bad_input_gets_one_message_and_changes_nothing(
     assert outcome.code in (1, 2)
     assert message in outcome.err
     assert (files_in(ocean), files_in(tmp_path)) == before
+
+
+def test_times_that_name_no_dates_are_selected_by_number(path):
+    months = xr.Variable("time", np.arange(8) + 0.5, {"units": "months since 1960-01-01"})
+    xr.Dataset({"rain": ("time", np.arange(8.0))}, {"time": months}).to_zarr(
+        path, consolidated=False
+    )
+    sw.build_stats(path / "rain", over="time")
+    assert query(path / "rain", "sum", "--sel", "time=2..5") == "9.0\n"

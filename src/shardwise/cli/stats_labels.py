@@ -70,7 +70,10 @@ def _coordinate(array: Array, dim: str, length: int) -> Any:
     if values.dtype.kind in "iuf":
         values = decoding_of(stored_of(source)).values(values)
     encoded = xr.Dataset(coords={dim: (dim, values, _described(source))})
-    return xr.decode_cf(encoded, decode_timedelta=False)[dim].variable
+    try:
+        return xr.decode_cf(encoded, decode_timedelta=False)[dim].variable
+    except ValueError:  # Such as "months since 1960", which names no dates in most calendars.
+        return encoded[dim].variable
 
 
 def _described(array: Array) -> dict[str, str]:

@@ -90,8 +90,8 @@ def _spell(label: Any) -> str:
     if isinstance(label, list | tuple):
         return ", ".join(map(_spell, label))
     if not isinstance(label, slice):
-        return str(label)
-    start, stop = label.start, label.stop
+        return str(_plain(label))
+    start, stop = _plain(label.start), _plain(label.stop)
     return f"{'the start' if start is None else start} to {'the end' if stop is None else stop}"
 
 
@@ -102,7 +102,7 @@ def _select_span(positions: xr.DataArray, span: slice) -> Indices:
     def between(start: Any, stop: Any) -> Indices:
         return positions.sel({dim: slice(start, stop)}).values
 
-    start, stop, index = span.start, span.stop, positions.indexes.get(dim)
+    start, stop, index = _plain(span.start), _plain(span.stop), positions.indexes.get(dim)
     if index is not None and index.dtype.kind in "iuf" and None not in (start, stop):
         if _is_longitude(positions[dim]):
             if index.is_monotonic_decreasing and start > stop:
@@ -115,6 +115,11 @@ def _select_span(positions: xr.DataArray, span: slice) -> Indices:
     if not len(found) and index is not None and len(between(stop, start)):
         raise KeyError(span)  # Dates in the wrong order.
     return found[:: span.step]
+
+
+def _plain(label: Any) -> Any:
+    """A label may be taken from a coordinate, as in `slice(ds.lon[3], ds.lon.max())`."""
+    return label.values[()] if isinstance(label, xr.DataArray) else label
 
 
 def _is_longitude(coordinate: xr.DataArray) -> bool:

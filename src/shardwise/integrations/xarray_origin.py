@@ -13,7 +13,12 @@ from shardwise.array import Array, stored_of
 from shardwise.opening import open_array
 from shardwise.stats.decoding import Decoding, decoding_of
 
-_TRANSPARENT = ("ImplicitToExplicitIndexingAdapter", "MemoryCachedArray", "CopyOnWriteArray")
+_TRANSPARENT = (
+    "ImplicitToExplicitIndexingAdapter",
+    "MemoryCachedArray",
+    "CopyOnWriteArray",
+    "NativeEndiannessArray",
+)
 
 
 def stored_original(labelled: xr.DataArray) -> Array | None:

@@ -10,11 +10,12 @@ import xxhash
 
 from shardwise.array import stored_of
 from shardwise.engine.jobs import Job
-from shardwise.engine.nodes import find_node
+from shardwise.engine.nodes import find_node, read_document
 from shardwise.engine.stored import StoredArray
 from shardwise.engine.targets import check_apart
 from shardwise.errors import ArgumentError, ExistsError
 from shardwise.format.axes import Axis, PerAxis, per_axis
+from shardwise.format.documents import Document, dump_document
 from shardwise.format.geometry import whole_box
 from shardwise.format.sizes import Size, parse_size
 from shardwise.opening import open_array
@@ -35,12 +36,15 @@ from shardwise.stats.storage import (
     writable,
     write_all,
 )
+from shardwise.stats.turns import turn_to_build
 from shardwise.stats.versions import UNKNOWN, current_versions
 from shardwise.stats.weights import Weights, parse_weights
 from shardwise.stores import StorageOptions, open_store
-from shardwise.stores.base import Access
+from shardwise.stores.base import Access, Store
 
 _MAX_BLOCK = 1 << 48
+# Lies beside the journal until the build has finished.
+_TILING_KEY = ".shardwise-tiling.json"
 
 
 def build_stats(
@@ -82,14 +86,32 @@ def build_stats(
     job = Job(parse_size(memory, "memory"), scheduler, resume, overwrite, progress)
     factors = parse_weights(weights, data.geometry.shape, data.metadata.dimension_names)
     manifest = design(data, over, factors, keep, block, zep5, job.memory)
+    if resume:
+        manifest = _with_earlier_tile(manifest, store)
     count_workers(data, manifest, job.memory)
     if zep5:
         zep5_writing.check_room(data, store, job)
+    with turn_to_build(store):
+        document = _build(data, store, manifest, factors, job)
+    return Stats(TreeSnapshot(data, store, document), check=True)
 
+
+def _with_earlier_tile(manifest: Manifest, store: Store) -> Manifest:
+    """Tiles suit the cores and memory that a build began with, and it may go on with others."""
+    found = read_document(store, _TILING_KEY)
+    if found and found[0]["block"] == list(manifest.block):
+        return replace(manifest, tile=tuple(found[0]["tile"]))
+    return manifest
+
+
+def _build(
+    data: StoredArray, store: Store, manifest: Manifest, factors: Weights, job: Job
+) -> Document:
     versions = current_versions(data)
     digests = [xxhash.xxh3_64_hexdigest(factor.data) for factor in factors.factors.values()]
     content = xxhash.xxh3_64_hexdigest(versions.tobytes())
     journal = job.begin(store, asdict(manifest) | {"weight values": digests, "data": content})
+    store.put(_TILING_KEY, [dump_document({"block": manifest.block, "tile": manifest.tile})])
     group = StatsGroup(store, replace(manifest, revision=uuid.uuid4().hex))
     group.write_weights(factors)
     fill_nodes(data, group, [whole_box(manifest.shape)], job, journal, hashing=True)
@@ -98,11 +120,12 @@ def build_stats(
     write_all(group.versions, np.where(changed, UNKNOWN, versions))
     if changed.any():
         write_all(group.hashes, np.where(changed, UNKNOWN, read_all(group.hashes)))
-    if zep5:
+    if manifest.zep5:
         zep5_writing.write_accumulations(data, group, job.memory)
     group.publish()
+    store.put(_TILING_KEY, None)
     journal.delete()
-    return Stats(TreeSnapshot(data, store, group.manifest.document()), check=True)
+    return group.manifest.document()
 
 
 def design(

@@ -112,7 +112,7 @@ class Stats:
         self, *, memory: Size = "1GB", scheduler: Any = None, progress: bool | None = None
     ) -> Update:
         """Catch up with the array. Shards with a new version but the same bytes are only hashed."""
-        snapshot = self._renew()
+        snapshot = self._snapshot
         if not isinstance(snapshot, TreeSnapshot):
             raise ReadOnlyError(
                 f"{snapshot.store} is a ZEP 5 group, which records nothing to update from. "

@@ -76,7 +76,7 @@ class TreeSnapshot(Snapshot):
         document = read_group(self.store)
         return document is not None and document.get("attributes") == self.document["attributes"]
 
-    def renewed(self) -> Snapshot:
+    def renewed(self) -> "TreeSnapshot":
         if (data := renewed(self.data)) is self.data and self.is_current():
             return self
         document = read_group(self.store)

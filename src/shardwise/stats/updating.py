@@ -19,6 +19,7 @@ from shardwise.stats.leaves import blocks_of, cells_of
 from shardwise.stats.regions import boxes_of
 from shardwise.stats.snapshots import TreeSnapshot, added_boxes
 from shardwise.stats.storage import StatsGroup, origin_of, read_all, writable, write_all
+from shardwise.stats.turns import turn_to_update
 from shardwise.stats.versions import (
     ABSENT,
     UNKNOWN,
@@ -27,6 +28,7 @@ from shardwise.stats.versions import (
     current_versions,
     differ,
 )
+from shardwise.stores.base import Store
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,12 @@ class Update:
 
 
 def update(snapshot: TreeSnapshot, job: Job) -> Update:
+    store = writable(snapshot.store, replace(snapshot.store.access, write=True))
+    with turn_to_update(store):
+        return _catch_up(snapshot.renewed(), store, job)
+
+
+def _catch_up(snapshot: TreeSnapshot, store: Store, job: Job) -> Update:
     """At every step, what is stored gives right answers and lets a later update finish."""
     data, old = snapshot.data, snapshot.group
     shape, grid = data.geometry.shape, data.geometry.shard_grid
@@ -60,7 +68,6 @@ def update(snapshot: TreeSnapshot, job: Job) -> Update:
     ends = _moved_ends(before.shape, shape, before.block)
     boxes += [*ends, *added_boxes(before.shape, shape)]
 
-    store = writable(old.store, replace(old.store.access, write=True))
     journal = Journal(store, {})
     group = StatsGroup(store, replace(now, revision=uuid.uuid4().hex))
     if boxes:
