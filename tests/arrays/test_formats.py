@@ -160,7 +160,8 @@ def test_zarr_v2_is_read_only(path, order, separator, filters, compressor):
 @pytest.mark.parametrize("dtype", ["T", "U5", "S4", "M8[s]", "m8[ns]", "u2,f4"])
 def test_text_times_and_records(path, dtype):
     expected = counting((5, 7)).astype(dtype)
-    array = sw.create_array(path, data=expected, chunks=(2, 3), shards=(4, 6))
+    shards = None if expected.dtype.names else (4, 6)  # zarr-python 3.1 cannot shard records.
+    array = sw.create_array(path, data=expected, chunks=(2, 3), shards=shards)
     array[1:4, ::2] = expected[1:4, ::2] = expected[0, 0]
     assert_array_equal(array[::-1, [0, 5]], expected[::-1, [0, 5]], strict=True)
     assert array[4, 6] == expected[4, 6]
