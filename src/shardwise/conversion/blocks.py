@@ -102,6 +102,9 @@ def _grown(copy: Copy, unit: Shape, limit: Shape, memory: int, workers: int) -> 
         )
         return small and saving(larger) > -1e-9
 
+    # While a block is as wide as the chunks on both sides, they lie whole and contiguous in it,
+    # and the kernel decodes and encodes them in place.
+    stays_narrow = copy.source_chunks[-1:] == unit[-1:]
     block = unit
     while True:
         steps = [
@@ -111,7 +114,7 @@ def _grown(copy: Copy, unit: Shape, limit: Shape, memory: int, workers: int) -> 
         ]
         if steps and saving(best := max(steps, key=saving)) > 0.02:
             block = best
-        elif comfortable := next(filter(is_comfortable, steps), None):
+        elif comfortable := next(filter(is_comfortable, steps[:: -1 if stays_narrow else 1]), None):
             block = comfortable
         else:
             return block
