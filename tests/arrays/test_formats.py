@@ -207,3 +207,11 @@ def test_every_array_of_the_corpus_reads_to_its_hash(test_data):
             json.dumps(values.tolist(), ensure_ascii=False).encode() if text else values.tobytes()
         )
         assert hashlib.sha256(data).hexdigest() == entry["sha256"], entry["path"]
+
+
+def test_padding_after_noise_in_one_chunk_still_shrinks(path):
+    expected = np.random.default_rng(0).integers(0, 1 << 16, (4, 1 << 14), "u2")
+    expected[1, 1 << 13 :] = expected[3] = 0
+    stored(path, expected, chunks=expected.shape, shards=None, compressors="blosc-lz4")
+    assert (path / "c/0/0").stat().st_size < 0.64 * expected.nbytes
+    assert_everyone_reads(path, expected)

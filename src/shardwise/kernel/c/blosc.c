@@ -173,8 +173,16 @@ int64_t sw_blosc_bound(const sw_codec *codec, int64_t size) {
     return first_block_at(&frame) + frame.block_count * block_bound(&frame);
 }
 
-/* The length written, or 0 without memory. */
-static int64_t encode_block(const frame *frame, int64_t block, uint8_t *to) {
+/* A glance with long strides finds runs and padding, in a fraction of a real attempt's time. */
+static bool looks_like_noise(const frame *frame, const uint8_t *from, int64_t size, uint8_t *spare) {
+    enum { GLANCE_ACCELERATION = 64 };
+    return frame->method == SW_LZ4 &&
+           !sw_compress(SW_LZ4, GLANCE_ACCELERATION, false, from, size, spare, size);
+}
+
+/* The length written, or 0 without memory. `noisy` tells for each stream whether it failed to
+ * shrink in the block before. A camera's low bytes do so throughout a chunk. */
+static int64_t encode_block(const frame *frame, int64_t block, uint8_t *to, bool *noisy) {
     int64_t size = size_of_block(frame, block), written = 0;
     const uint8_t *from = frame->cells + block * frame->blocksize;
     if (shuffles_bytes(frame) || shuffles_bits(frame, size)) {
@@ -185,13 +193,15 @@ static int64_t encode_block(const frame *frame, int64_t block, uint8_t *to) {
         from = shuffled;
     }
     int64_t stream_size = size / streams_in(frame, size);
-    for (const uint8_t *end = from + size; from < end; from += stream_size) {
+    for (const uint8_t *end = from + size; from < end; from += stream_size, noisy++) {
         /* A stream that shrinks by less than this is not worth the time to decode it. */
         int64_t worthwhile = stream_size - stream_size / 64 - 1;
         uint8_t *stream = to + written + 4;
-        int64_t length =
-            sw_compress(frame->method, frame->level, false, from, stream_size, stream, worthwhile);
-        if (!length) memcpy(stream, from, length = stream_size);
+        int64_t length = 0;
+        if (!*noisy || !looks_like_noise(frame, from, stream_size, stream))
+            length = sw_compress(frame->method, frame->level, false, from, stream_size, stream,
+                                 worthwhile);
+        if ((*noisy = !length)) memcpy(stream, from, length = stream_size);
         sw_store32(to + written, length);
         written += 4 + length;
     }
@@ -205,7 +215,7 @@ static uint8_t *slot_of(const frame *frame, int64_t block) {
 /* Leaves the block's length where its offset will stand. */
 static int encode_into_slot(void *context, int64_t block) {
     const frame *frame = context;
-    int64_t length = encode_block(frame, block, slot_of(frame, block));
+    int64_t length = encode_block(frame, block, slot_of(frame, block), (bool[MAX_SPLITS]){0});
     sw_store32(frame->bytes + HEADER + 4 * block, length);
     return length ? SW_OK : ENOMEM;
 }
@@ -214,9 +224,11 @@ static int64_t encode_blocks(frame *frame) {
     bool shared = frame->size >= 4 * SHARED_FRAME_BYTES;
     if (shared && sw_parallel(encode_into_slot, frame, frame->block_count, true, NULL)) return 0;
     int64_t at = first_block_at(frame);
+    bool noisy[MAX_SPLITS] = {0};
     for (int64_t block = 0; block < frame->block_count; block++) {
         uint8_t *offset = frame->bytes + HEADER + 4 * block;
-        int64_t length = shared ? sw_load32(offset) : encode_block(frame, block, frame->bytes + at);
+        int64_t length =
+            shared ? sw_load32(offset) : encode_block(frame, block, frame->bytes + at, noisy);
         if (!length) return 0;
         if (shared) memmove(frame->bytes + at, slot_of(frame, block), length);
         sw_store32(offset, at);
