@@ -10,6 +10,8 @@ enum { MAX_LANES = 64 };
 /* Waking a sleeping thread costs about as much as decoding a small crop, so threads stay awake
  * for this long: time enough for a loop in Python to ask for its next crop. */
 static const int64_t SPIN_NS = 150 * 1000;
+/* Where several threads call in turn, they need the cores themselves, and nobody stays awake. */
+enum { SPIN_STREAK = 8 };
 static const int64_t POLL_NS = 20 * 1000 * 1000;
 
 /* Each thread starts in a lane of consecutive tasks, and then helps in the others. Neighbouring
@@ -34,6 +36,8 @@ static struct {
     pthread_cond_t posted, left;
     job *newest;
     int started, sleeping;
+    pthread_t last_caller;
+    int streak; /* How many posts in a row came from `last_caller`, up to SPIN_STREAK. */
     atomic_int threads;
     atomic_uint posts;
 } pool = {.mutex = PTHREAD_MUTEX_INITIALIZER, .posted = PTHREAD_COND_INITIALIZER,
@@ -80,8 +84,9 @@ static void work_on(job *job, int first_lane, sw_poll poll) {
 /* Called, and returns, with the mutex held. */
 static void wait_for_a_post(void) {
     unsigned seen = pool.posts;
+    int64_t patience = pool.streak == SPIN_STREAK ? SPIN_NS : 0;
     pthread_mutex_unlock(&pool.mutex);
-    for (int64_t start = now_ns(); pool.posts == seen && now_ns() - start < SPIN_NS;) relax();
+    for (int64_t start = now_ns(); pool.posts == seen && now_ns() - start < patience;) relax();
     lock_pool();
     pool.sleeping++;
     while (pool.posts == seen) pthread_cond_wait(&pool.posted, &pool.mutex);
@@ -127,7 +132,11 @@ static void post(job *job, int helpers) {
     job->older = pool.newest;
     pool.newest = job;
     pool.posts++;
+    if (!pthread_equal(pool.last_caller, pthread_self())) pool.streak = 0;
+    pool.last_caller = pthread_self();
+    pool.streak += pool.streak < SPIN_STREAK;
     int sleeping = pool.sleeping;
+    for (struct job *other = job->older; other; other = other->older) helpers--;
     pthread_mutex_unlock(&pool.mutex);
     for (int n = 0; n < sleeping && n < helpers; n++) pthread_cond_signal(&pool.posted);
 }
