@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 import numcodecs
 import numpy as np
@@ -215,3 +216,9 @@ def test_padding_after_noise_in_one_chunk_still_shrinks(path):
     stored(path, expected, chunks=expected.shape, shards=None, compressors="blosc-lz4")
     assert (path / "c/0/0").stat().st_size < 0.64 * expected.nbytes
     assert_everyone_reads(path, expected)
+
+
+def test_an_array_from_the_first_release_still_opens():
+    path = Path(__file__).parent / "fixtures/array-0.1.zarr"
+    assert_everyone_reads(path, counting((20, 30), "u2"))
+    assert sw.open(path).attrs == {"unit": "counts"}
