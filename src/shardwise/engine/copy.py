@@ -54,9 +54,22 @@ def encode_box(target: StoredArray, box: Box, values: Any, old: Shard | None) ->
 def copy_block(target: StoredArray, nbytes: int) -> Shape:
     """The most chunks of a shard that fit in `nbytes` (at least one), filling last axes first."""
     geometry = target.geometry
-    count, block = max(1, nbytes // target.metadata.chunk_nbytes), list(geometry.chunks)
-    for axis in reversed(range(len(block))):
-        most = max(1, min(geometry.chunks_per_shard[axis], geometry.chunk_grid[axis]))
-        block[axis] = geometry.shards[axis] if count >= most else block[axis] * count
-        count = max(1, count // most)
-    return tuple(block)
+    spans = tuple(map(min, geometry.chunks_per_shard, geometry.chunk_grid))
+    counts = _counts(nbytes // target.metadata.chunk_nbytes, spans)
+    axes = zip(counts, spans, geometry.chunks, geometry.shards, strict=True)
+    return tuple(shard if count >= span else count * chunk for count, span, chunk, shard in axes)
+
+
+def shard_block(target: StoredArray, nbytes: int) -> Shape:
+    """The most whole shards that fit in `nbytes` (at least one), filling last axes first."""
+    counts = _counts(nbytes // max(1, target.shard_nbytes), target.geometry.shard_grid)
+    return tuple(n * shard for n, shard in zip(counts, target.geometry.shards, strict=True))
+
+
+def _counts(total: int, grid: Shape) -> list[int]:
+    """How many of a grid's blocks to take along each axis, for at most `total` or else one."""
+    counts: list[int] = []
+    for length in reversed(grid):
+        counts.insert(0, max(1, min(total, length)))
+        total //= counts[0]
+    return counts

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.engine.copy import copy_block, copy_shard
+from shardwise.engine.copy import copy_block, copy_shard, shard_block
 from shardwise.engine.origins import library_of
 from shardwise.engine.plans import box_request
 from shardwise.engine.stored import StoredArray
 from shardwise.engine.threads import run_all
 from shardwise.engine.write import cover_of, shard_workers, write
-from shardwise.format.geometry import Box, Shape, box_shape
+from shardwise.format.geometry import Box, box_shape
 
 _COPY_BYTES = 256 << 20
 # The most that Dask may have to hold to turn its own blocks into ours.
@@ -39,16 +39,6 @@ def fill_arrays(pairs: Sequence[tuple[StoredArray, Any]]) -> None:
 
         sources, sinks = map(list, zip(*together, strict=True))
         dask.array.store(sources, sinks, lock=False)
-
-
-def shard_block(stored: StoredArray, nbytes: int) -> Shape:
-    """The most whole shards that fit in `nbytes` (at least one), filling last axes first."""
-    count, block = max(1, nbytes // max(1, stored.shard_nbytes)), list(stored.geometry.shards)
-    for axis in reversed(range(len(block))):
-        taken = max(1, min(count, stored.geometry.shard_grid[axis]))
-        block[axis] *= taken
-        count //= taken
-    return tuple(block)
 
 
 def _rechunks_in_bounds(stored: StoredArray, data: Any) -> bool:

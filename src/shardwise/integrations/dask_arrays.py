@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardwise.array import stored_of
-from shardwise.engine.copy import copy_block
-from shardwise.engine.fill import shard_block
+from shardwise.engine.copy import copy_block, shard_block
 from shardwise.engine.stored import StoredArray
 from shardwise.extras import needs_extra
 from shardwise.format.geometry import Shape, box_shape, split_box
