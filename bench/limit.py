@@ -5,7 +5,7 @@ import numpy as np
 import shardwise as sw
 from bench.harness import Contender
 from shardwise.array import stored_of
-from shardwise.engine.plans import boxes_request
+from shardwise.engine.requests import boxes_request
 from shardwise.format.geometry import blocks_touched
 from shardwise.kernel import thread_count
 

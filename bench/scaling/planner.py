@@ -5,8 +5,8 @@ import math
 import shardwise as sw
 from bench.data import pixels
 from bench.harness import markdown_table
-from shardwise.conversion.trials import run_trials
-from shardwise.format.reads import resolve_reads
+from shardwise.layout.read_patterns import resolve_reads
+from shardwise.tools.measure_layouts import run_trials
 
 IMAGES, VOLUME, FIELD = (2, 2048, 2048), (128, 256, 256), (1024, 48, 96)
 SQUARES = [(1, n, m) for n in (32, 64, 128, 256, 512) for m in (n, 2 * n)]

@@ -5,11 +5,11 @@ import numpy as np
 import shardwise as sw
 from bench.harness import markdown_table
 from shardwise.array import stored_of
-from shardwise.format.sizes import format_size
-from shardwise.stats.build import design
-from shardwise.stats.queries import Stats
-from shardwise.stats.snapshots import TreeSnapshot
-from shardwise.stats.weights import parse_weights
+from shardwise.stats.build.build_stats import design
+from shardwise.stats.query.snapshot import TreeSnapshot
+from shardwise.stats.query.stats import Stats
+from shardwise.stats.reductions import parse_weights
+from shardwise.text import format_size
 
 SHAPE, NAMES, YEAR = (20 * 17532, 1800, 3600), ("time", "lat", "lon"), 17532
 QUERIES = {

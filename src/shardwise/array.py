@@ -9,20 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from shardwise.attributes import Attributes
 from shardwise.engine import chunks as whole_chunks
 from shardwise.engine.crops import Pad, read_crops
-from shardwise.engine.explain import Explanation, explain
-from shardwise.engine.plans import selection_request
-from shardwise.engine.read import read, read_plan
+from shardwise.engine.read import Explanation, explain, read, read_plan
+from shardwise.engine.requests import selection_request
 from shardwise.engine.resize import resize
-from shardwise.engine.stored import StoredArray
+from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import cast, write
 from shardwise.errors import ArgumentError
 from shardwise.format.axes import Axis, PerAxis, as_shape, axis_number, shape_per_axis
 from shardwise.format.geometry import Shape
-from shardwise.format.html import array_html
 from shardwise.format.selection import Style, select
+from shardwise.html import array_html
+from shardwise.nodes.attributes import Attributes
 
 # Assignments to parts of one shard before we suggest a better way.
 _REWRITES_TO_WARN = 20

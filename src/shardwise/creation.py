@@ -10,19 +10,19 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from shardwise.array import Array
-from shardwise.engine.fill import fill_arrays
-from shardwise.engine.nodes import JOURNAL_KEY, create_node, find_node, publish_node, read_node
-from shardwise.engine.origins import check_unread, library_of
-from shardwise.engine.stored import StoredArray
-from shardwise.engine.targets import clear_node, create_in_turn, holds_node
+from shardwise.copying.from_dask import fill_arrays
+from shardwise.copying.lazy_reads import check_unread, library_of
+from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import cast
 from shardwise.errors import ArgumentError, ExistsError
 from shardwise.format.axes import as_shape
 from shardwise.format.compressors import Compressors
 from shardwise.format.documents import Document, dump_document, is_array
 from shardwise.format.dtypes import storable_dtype
-from shardwise.format.layout import Chunks, Shards, choose_layout
 from shardwise.format.metadata import ArrayMetadata, new_array, parse_array
+from shardwise.jobs.target import clear_node, create_in_turn, holds_node
+from shardwise.layout.choose import Chunks, Shards, choose_layout
+from shardwise.nodes.documents import JOURNAL_KEY, create_node, find_node, publish_node, read_node
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Commit, Store
 

@@ -1,5 +1,8 @@
 """Every error that shardwise raises on purpose. Each is also the builtin a caller would catch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ShardwiseError(Exception):
     """The base of all errors raised by shardwise."""
@@ -46,3 +49,15 @@ class StoreError(ShardwiseError, OSError):
 
 class MissingExtraError(ShardwiseError, ImportError):
     """An optional dependency is not installed."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wrap the imports of an extra, so that a missing one names its install command."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"This needs the package {error.name!r}. "
+            f'In the shardwise folder, run: pip install ".[{extra}]"'
+        ) from error

@@ -4,16 +4,22 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardwise.array import Array
-from shardwise.attributes import Attributes
 from shardwise.creation import create_array, place_node
-from shardwise.engine.nodes import checked_node, create_node, find_members, find_node, read_catalog
-from shardwise.engine.stored import StoredArray
+from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, ExistsError, MemberNotFoundError, ReadOnlyError
 from shardwise.format.cached import cached_property
-from shardwise.format.consolidated import Catalog, below
 from shardwise.format.documents import METADATA_KEYS, Document, group_document, is_array
-from shardwise.format.html import group_html
 from shardwise.format.metadata import parse_array
+from shardwise.html import group_html
+from shardwise.nodes.attributes import Attributes
+from shardwise.nodes.consolidated import Catalog, below
+from shardwise.nodes.documents import (
+    checked_node,
+    create_node,
+    find_members,
+    find_node,
+    read_catalog,
+)
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store, clean_path
 from shardwise.stores.strays import is_stray

@@ -3,9 +3,9 @@
 from typing import Any, Literal
 
 from shardwise.array import Array
-from shardwise.engine.nodes import read_node
 from shardwise.errors import ArgumentError
 from shardwise.group import Group, as_node, store_of
+from shardwise.nodes.documents import read_node
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access
 

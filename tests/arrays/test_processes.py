@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 from support.arrays import counting, stored
 from support.processes import run_python
 
-from shardwise.engine.threads import run_all
+from shardwise.threads import run_all
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")

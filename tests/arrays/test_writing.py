@@ -10,7 +10,7 @@ from support.processes import peak_memory
 import shardwise as sw
 from shardwise.array import stored_of
 from shardwise.engine.commit import Cover, commit_shard
-from shardwise.engine.plans import box_request
+from shardwise.engine.requests import box_request
 from shardwise.engine.write import encode
 from shardwise.kernel import thread_count
 

@@ -8,7 +8,7 @@ from support.commands import shardwise
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, tmp_path):
-    monkeypatch.setattr("shardwise.cli.commands.demo._SECONDS", 0.01)
+    monkeypatch.setattr("shardwise.cli.demo._SECONDS", 0.01)
     monkeypatch.chdir(tmp_path)
 
 

@@ -2,7 +2,7 @@ import pytest
 from support.commands import shardwise
 
 from shardwise.cli.options import parse_shape, parse_storage_options
-from shardwise.format.sizes import parse_size
+from shardwise.text import parse_size
 
 
 @pytest.mark.parametrize("text", ["64,32", "64x32", "(64, 32)", " [64 32] ", "64×32", "64X32,"])

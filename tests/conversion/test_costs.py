@@ -9,8 +9,9 @@ from support.arrays import assert_everyone_reads, counting, files_in, stored
 from support.processes import peak_memory
 
 import shardwise as sw
-from shardwise.conversion import blocks, fills
-from shardwise.engine.coding import Coder
+from shardwise.copying import block_size
+from shardwise.copying import plan as fills
+from shardwise.engine.coders import Coder
 
 V2_COMPRESSORS = {
     "blosc": numcodecs.Blosc("lz4", 5),
@@ -174,7 +175,7 @@ def test_many_cores_do_not_each_hold_a_large_source_chunk(tmp_path, path, monkey
         tmp_path / "source", values, chunks=(1, 1024, 2048), shards=None, compressors=None
     )
     layout = {"chunks": (8, 256, 256), "shards": values.shape, "compressors": None}
-    monkeypatch.setattr(blocks, "SLACK_BYTES", 0)
+    monkeypatch.setattr(block_size, "SLACK_BYTES", 0)
     sw.convert(source, path, memory="8MB", fsync=False, **layout)
     assert decoded[:8] == [1] * 8
     assert_array_equal(sw.open(path)[...], values)

@@ -10,16 +10,16 @@ from hypothesis import strategies as st
 from support.arrays import assert_everyone_reads, counting, files_in, layouts, scratch, stored
 
 import shardwise as sw
-from shardwise.conversion.blocks import Copy
-from shardwise.conversion.fills import plan_fill
-from shardwise.conversion.passes import run_fills
-from shardwise.conversion.routes import choose_route
-from shardwise.engine.jobs import Job
-from shardwise.engine.nodes import publish_node
-from shardwise.engine.stored import StoredArray
+from shardwise.copying.block_size import Copy
+from shardwise.copying.plan import plan_fill
+from shardwise.copying.run import run_fills
+from shardwise.copying.staging import choose_route
+from shardwise.engine.stored_array import StoredArray
 from shardwise.format.geometry import Geometry, blocks_touched, split_box
 from shardwise.format.limits import MAX_CHUNK_BYTES
 from shardwise.format.metadata import new_array
+from shardwise.jobs.runner import Job
+from shardwise.nodes.documents import publish_node
 from shardwise.stores import open_store
 from shardwise.stores.base import Access
 

@@ -17,11 +17,11 @@ from support.arrays import assert_everyone_reads, counting, files_in, stored
 from support.commands import shardwise
 
 import shardwise as sw
-from shardwise.conversion import passes
-from shardwise.engine import jobs
-from shardwise.engine.jobs import Job
-from shardwise.engine.journal import Journal
-from shardwise.engine.nodes import JOURNAL_KEY
+from shardwise.copying import run as passes
+from shardwise.jobs import runner
+from shardwise.jobs.journal import Journal
+from shardwise.jobs.runner import Job
+from shardwise.nodes.documents import JOURNAL_KEY
 from shardwise.stores import open_store
 from shardwise.stores.base import Access
 
@@ -93,8 +93,9 @@ def test_resume_after_kill_9_redoes_only_unfinished_shards(source, path):
     code = f"""
         import json, os, pathlib, sys, time
         import shardwise as sw
-        from shardwise.conversion import fills, passes
-        from shardwise.stores import local
+        from shardwise.copying import plan
+        from shardwise.copying import run as passes
+        from shardwise.stores.local import store as local
 
         write_part, journal = local.write_part, pathlib.Path(sys.argv[2], {JOURNAL_KEY!r})
 
@@ -105,7 +106,7 @@ def test_resume_after_kill_9_redoes_only_unfinished_shards(source, path):
                     time.sleep(0.01)
                 os.kill(os.getpid(), 9)
 
-        local.write_part, fills.shard_workers = die_within_a_shard, lambda _: 1
+        local.write_part, plan.shard_workers = die_within_a_shard, lambda _: 1
         sw.convert(*sys.argv[1:], **{LAYOUT})
     """
     killed = subprocess.run(
@@ -123,7 +124,7 @@ def test_resume_after_kill_9_redoes_only_unfinished_shards(source, path):
 
 def test_a_worker_that_is_killed_midway_loses_nothing(tmp_path, source, path, client):
     def arm(marker):
-        from shardwise.conversion import passes
+        from shardwise.copying import run as passes
 
         copy_shard = passes.copy_shard
 
@@ -171,7 +172,7 @@ def test_a_worker_that_cannot_see_the_target_says_so(store, client, monkeypatch)
 def test_a_million_tasks_reach_a_cluster_in_few_batches(path, store, client, monkeypatch):
     batches, finish = [], Journal.finish
     monkeypatch.setattr(Journal, "finish", lambda *args: (batches.append(args[2]), finish(*args)))
-    monkeypatch.setattr(jobs, "_LEAST_THREADS", 1)
+    monkeypatch.setattr(runner, "_LEAST_THREADS", 1)
     job = Job(1, client)
     job.run(job.begin(store, {}), "stage", abs, 10**6, workers=1)
     assert len(batches) <= 2 * 128

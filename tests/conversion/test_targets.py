@@ -11,8 +11,9 @@ from numpy.testing import assert_array_equal
 from support.arrays import assert_everyone_reads, counting, files_in, stored
 
 import shardwise as sw
-from shardwise.conversion import destination, fills, passes
-from shardwise.stores import local
+from shardwise.copying import plan, run
+from shardwise.stores.local import store as local
+from shardwise.tools import destination
 
 VALUES = counting((8, 8), "f4")
 LAYOUT = {"chunks": (2, 2), "shards": (2, 8), "fsync": False}
@@ -35,7 +36,7 @@ def shards(monkeypatch):
     class Shards(list):
         failing = ()
 
-    written, copy_shard = Shards(), passes.copy_shard
+    written, copy_shard = Shards(), run.copy_shard
 
     def noting(target, number, *arguments):
         if (target.store.root.rpartition("/")[2], number) in written.failing:
@@ -43,8 +44,8 @@ def shards(monkeypatch):
         copy_shard(target, number, *arguments)
         written.append((target.store.root.rpartition("/")[2], number))
 
-    monkeypatch.setattr(passes, "copy_shard", noting)
-    monkeypatch.setattr(fills, "shard_workers", lambda _: 1)
+    monkeypatch.setattr(run, "copy_shard", noting)
+    monkeypatch.setattr(plan, "shard_workers", lambda _: 1)
     return written
 
 
@@ -138,7 +139,7 @@ def test_a_staged_conversion_resumes_in_its_second_pass(tmp_path, path, shards):
     source = stored(tmp_path / "rows", values, chunks=(1, 64), shards=None)
     settings = {"chunks": (64, 1), "shards": (64, 8), "memory": 2048, "fsync": False}
     interrupt(shards, path.name, 5, source, path, **settings)
-    assert (path / passes.SCRATCH).exists()
+    assert (path / run.SCRATCH).exists()
     sw.convert(source, path, resume=True, **settings)
     assert shards == [(path.name, n) for n in (5, 6, 7)]
     assert_everyone_reads(path, values)
@@ -155,7 +156,7 @@ def test_resume_repeats_nothing_when_tasks_are_cut_otherwise(
     source = stored(tmp_path / "rows", values, chunks=(1, 16, 64), shards=None)
     settings = {"chunks": (1, 16, 8), "shards": (1, 16, 16), "fsync": False}
     interrupt(shards, path.name, 8, source, path, memory=before, **settings)
-    monkeypatch.setattr(fills, "thread_count", lambda: 64)
+    monkeypatch.setattr(plan, "thread_count", lambda: 64)
     sw.convert(source, path, resume=True, memory=after, **settings)
     assert shards == [(path.name, n) for n in range(8, 16)]
     assert_everyone_reads(path, values)
@@ -252,13 +253,13 @@ def test_a_full_disk_is_named_and_the_job_goes_on_later(source, path, monkeypatc
 
 
 def test_a_source_that_goes_away_is_not_taken_for_empty(tmp_path, source, path, monkeypatch):
-    begin = passes.Job.begin
+    begin = run.Job.begin
 
     def unmounting(*arguments):
         source.rename(tmp_path / "elsewhere")
         return begin(*arguments)
 
-    monkeypatch.setattr(passes.Job, "begin", unmounting)
+    monkeypatch.setattr(run.Job, "begin", unmounting)
     with pytest.raises(OSError, match="is gone"):
         sw.convert(source, path, **LAYOUT)
 

@@ -13,7 +13,7 @@ from support.arrays import assert_everyone_reads, counting, files_in, stored
 from support.processes import peak_memory
 
 import shardwise as sw
-from shardwise.engine import fill
+from shardwise.copying import from_dask
 
 VALUES = counting((9, 11, 5), "u2")
 LAYOUT = {"chunks": (2, 3, 5), "shards": (4, 6, 5)}
@@ -115,8 +115,8 @@ def test_dask_computes_each_block_once(path):
 
 
 def test_shards_too_large_to_rechunk_are_filled_in_parts(path, monkeypatch):
-    monkeypatch.setattr(fill, "_RECHUNK_BYTES", 1)
-    monkeypatch.setattr(fill, "_COPY_BYTES", 200)
+    monkeypatch.setattr(from_dask, "_RECHUNK_BYTES", 1)
+    monkeypatch.setattr(from_dask, "_COPY_BYTES", 200)
     stored(path, da.from_array(VALUES, 3), chunks=(2, 3, 5), shards=(10, 12, 5))
     assert_everyone_reads(path, VALUES)
 

@@ -5,7 +5,7 @@ import pytest
 import zarr
 from numpy.testing import assert_array_equal
 
-from shardwise.integrations.napari_reader import get_reader
+from shardwise.integrations.napari import get_reader
 
 components = pytest.importorskip("napari.components", reason="napari is not installed")
 

@@ -17,8 +17,8 @@ from support.commands import shardwise
 
 import shardwise as sw
 from shardwise.errors import ArgumentError, ExistsError, StoreError
-from shardwise.format.zip_records import ZipEntry, end_records
-from shardwise.stores import local
+from shardwise.stores.local import store as local
+from shardwise.stores.zip.records import ZipEntry, end_records
 
 PIXELS = counting((6, 10), "uint16")
 FIXTURE = Path(__file__).parent / "fixtures" / "image-0.1.ozx"

@@ -7,9 +7,9 @@ from support.arrays import counting, files_in, stored
 from support.commands import shardwise
 
 import shardwise as sw
-from shardwise.cli.layout_options import parse_reads
-from shardwise.conversion.trials import take_sample
-from shardwise.format.reads import Read
+from shardwise.cli.options import parse_reads
+from shardwise.layout.read_patterns import Read
+from shardwise.tools.measure_layouts import take_sample
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from support.arrays import counting, files_in, stored
 
 import shardwise as sw
-from shardwise.conversion.dataset import ArrayNode, Dataset, DerivedNode
-from shardwise.conversion.layouts import count_files, plan_dataset
+from shardwise.copying.dataset import ArrayNode, Dataset, DerivedNode
+from shardwise.copying.plan import count_files, plan_dataset
 from shardwise.errors import ArgumentError
-from shardwise.format.costs import mean_blocks, read_cost, storage_named
 from shardwise.format.geometry import Geometry
-from shardwise.format.layout import choose_layout
 from shardwise.format.metadata import new_array
-from shardwise.format.reads import resolve_reads
+from shardwise.layout.choose import choose_layout
+from shardwise.layout.cost_model import mean_blocks, read_cost, storage_named
+from shardwise.layout.read_patterns import resolve_reads
 from shardwise.stores.remote.store import RemoteStore
 
 WELL, FIELD = (3, 19, 19440, 20480), (1, 1, 2160, 2560)

@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 from support.arrays import counting, stored
 
 import shardwise as sw
-from shardwise.engine.nodes import publish_node
 from shardwise.format.documents import group_document
+from shardwise.nodes.documents import publish_node
 from shardwise.stores import open_store
 from shardwise.stores.base import Access
 

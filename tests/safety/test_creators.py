@@ -11,7 +11,7 @@ from support.arrays import counting, files_in
 from support.racing import FORKING, race_in_processes, race_in_threads
 
 import shardwise as sw
-from shardwise.engine import targets
+from shardwise.jobs import target as targets
 
 pytestmark = FORKING
 

@@ -13,8 +13,8 @@ from support.racing import race_in_threads
 
 import shardwise as sw
 from shardwise.group import store_of
-from shardwise.stores import mounts
 from shardwise.stores.base import ANY_VERSION
+from shardwise.stores.local import mounts
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*TileWriter")
 

@@ -11,7 +11,7 @@ from zarr import storage
 
 import shardwise as sw
 from shardwise.group import store_of
-from shardwise.stores.local import LocalStore
+from shardwise.stores.local.store import LocalStore
 
 VALUES = counting((12, 12))
 LAYOUT = {"chunks": (2, 2), "shards": (6, 6)}

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from support.ome import axes, counting, valid
 
 import shardwise as sw
-from shardwise.conversion.sources import open_dataset
+from shardwise.sources import open_dataset
 
 PLANES = counting((12, 5, 6))
 

@@ -11,7 +11,7 @@ from ome_zarr_models.v05 import BioFormats2Raw
 from support.ome import axes, counting, multiscale, transforms, valid, write_image, write_label
 
 import shardwise as sw
-from shardwise.conversion.sources import open_dataset
+from shardwise.sources import open_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
 

@@ -12,7 +12,7 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import shardwise as sw
-from shardwise.conversion.sources import open_dataset
+from shardwise.sources import open_dataset
 
 IRIS = Path(iris_sample_data.path)
 DAYS, HOURS = "days since 2000-01-01", "hours since 2000-01-01"

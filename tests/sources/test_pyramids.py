@@ -15,10 +15,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.ome import axes, counting, multiscale, transforms, valid, write_image, write_label
 
 import shardwise as sw
-from shardwise.conversion import coarsening
-from shardwise.conversion.coarsening import Coarsened
-from shardwise.conversion.sources.raw import RawArray
 from shardwise.format.geometry import whole_box
+from shardwise.ome import downsample
+from shardwise.ome.downsample import Coarsened
+from shardwise.sources.raw_array import RawArray
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is now an image")
 
@@ -61,8 +61,8 @@ def test_a_level_matches_exact_arithmetic(tmp_path, monkeypatch, data, dtype, is
     cells = {"min_value": -1e6, "max_value": 1e6} if dtype == "f4" else None
     values = data.draw(arrays(dtype, array_shapes(max_dims=3, max_side=9), elements=cells))
     factors = tuple(data.draw(st.integers(1, 5)) for _ in values.shape)
-    monkeypatch.setattr(coarsening, "_READ_BYTES", data.draw(st.sampled_from([16, 200, 9999])))
-    monkeypatch.setattr(coarsening, "_PIECE_BYTES", data.draw(st.sampled_from([1, 64, 9999])))
+    monkeypatch.setattr(downsample, "_READ_BYTES", data.draw(st.sampled_from([16, 200, 9999])))
+    monkeypatch.setattr(downsample, "_PIECE_BYTES", data.draw(st.sampled_from([1, 64, 9999])))
     values.tofile(tmp_path / "raw")
     parent = RawArray(str(tmp_path / "raw"), 0, values.shape, values.dtype)
     level = Coarsened(parent, factors, "mode" if is_label else "mean")

@@ -15,8 +15,9 @@ from support.ome import axes, counting, transforms, valid
 from support.processes import peak_memory
 
 import shardwise as sw
-from shardwise.conversion.sources import open_dataset, tiff_pages
 from shardwise.format.geometry import whole_box
+from shardwise.sources import open_dataset
+from shardwise.sources.tiff import pages
 
 GREY = {"photometric": "minisblack"}
 ENCODINGS = [
@@ -269,7 +270,7 @@ def test_a_private_tag_that_cannot_be_read_costs_nothing(tif, out):
 @pytest.mark.parametrize("shape", [(1200, 1100), (40, 200, 190)], ids=["tiles", "planes"])
 def test_one_read_is_decoded_on_several_threads(tif, shape, monkeypatch):
     tifffile.imwrite(tif, counting(shape), compression="zlib", tile=(128, 128))
-    meeting, threads, read = threading.Barrier(2, timeout=60), set(), tiff_pages.read_into
+    meeting, threads, read = threading.Barrier(2, timeout=60), set(), pages.read_into
 
     def read_in_company(*arguments):
         if threading.get_ident() not in threads:
@@ -277,8 +278,8 @@ def test_one_read_is_decoded_on_several_threads(tif, shape, monkeypatch):
             meeting.wait()
         read(*arguments)
 
-    monkeypatch.setattr(tiff_pages, "thread_count", lambda: 2)
-    monkeypatch.setattr(tiff_pages, "read_into", read_in_company)
+    monkeypatch.setattr(pages, "thread_count", lambda: 2)
+    monkeypatch.setattr(pages, "read_into", read_in_company)
     assert_array_equal(open_dataset(tif).arrays["0"].cells[whole_box(shape)], counting(shape))
     assert len(threads) == 2
 

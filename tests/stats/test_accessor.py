@@ -6,7 +6,7 @@ from support.stats import STATISTICS, build
 from xarray.testing import assert_allclose
 
 import shardwise as sw
-from shardwise.integrations.xarray_backend import Backend
+from shardwise.integrations.xarray.backend import Backend
 
 pytestmark = pytest.mark.filterwarnings("error:This DataArray", "error:.*has changed since")
 

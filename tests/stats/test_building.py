@@ -14,7 +14,8 @@ from support.processes import peak_memory
 from support.stats import EVERYTHING, STATISTICS, assert_matches, build, climate
 
 import shardwise as sw
-from shardwise.stats import filling, leaves, sizing
+from shardwise.stats.build import fill_nodes, summarise_blocks
+from shardwise.stats.format import block_sizes
 
 SETS = [("time",), ("lat", "lon")]
 
@@ -22,7 +23,7 @@ SETS = [("time",), ("lat", "lon")]
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Many tasks, whose edges cut through the shards of the data."""
-    monkeypatch.setattr(sizing, "_TILE_DATA_BYTES", (1, 1000))
+    monkeypatch.setattr(block_sizes, "_TILE_DATA_BYTES", (1, 1000))
 
 
 def test_auto_blocks_follow_chunks_and_take_about_a_twentieth(path):
@@ -84,10 +85,10 @@ def test_an_interrupted_build_is_refused_and_resumes(path, monkeypatch, small_ti
     def fill_leaves(*arguments):
         if len(done) >= 3 and failing:
             raise KeyboardInterrupt
-        leaves.fill_leaves(*arguments)
+        summarise_blocks.fill_leaves(*arguments)
         done.append(str(arguments[-1]))
 
-    monkeypatch.setattr(filling, "fill_leaves", fill_leaves)
+    monkeypatch.setattr(fill_nodes, "fill_leaves", fill_leaves)
     failing = True
     with pytest.raises(KeyboardInterrupt):
         build(array, **settings)
@@ -99,7 +100,7 @@ def test_an_interrupted_build_is_refused_and_resumes(path, monkeypatch, small_ti
         build(array, **settings, keep="std", resume=True)
 
     failing = False
-    monkeypatch.setattr(sizing, "_TILE_DATA_BYTES", (4000, 4000))  # As on another machine.
+    monkeypatch.setattr(block_sizes, "_TILE_DATA_BYTES", (4000, 4000))  # As on another machine.
     stats = build(array, **settings, resume=True, memory="500MB")
     assert not list(path.parent.glob("*_stats/.*"))
     assert len(done) == len(set(done)) > 5

@@ -15,8 +15,9 @@ from support.arrays import files_in, open_tensorstore, scratch, stored
 from support.stats import EVERYTHING, STATISTICS, assert_matches, build, climate
 
 import shardwise as sw
-from shardwise.stats import filling, leaves, queries
-from shardwise.stats.storage import StatsGroup
+from shardwise.stats.build import fill_nodes, summarise_blocks
+from shardwise.stats.format.stats_group import StatsGroup
+from shardwise.stats.query import stats as queries
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -36,10 +37,10 @@ def summed(monkeypatch):
     boxes = []
 
     def fill_leaves(*arguments):
-        leaves.fill_leaves(*arguments)
+        summarise_blocks.fill_leaves(*arguments)
         boxes.append(arguments[-1])
 
-    monkeypatch.setattr(filling, "fill_leaves", fill_leaves)
+    monkeypatch.setattr(fill_nodes, "fill_leaves", fill_leaves)
     return boxes
 
 
@@ -152,7 +153,7 @@ def test_an_interrupted_update_leaves_right_answers(path, monkeypatch):
     stats = build(array, **SETTINGS)
     array.append(values)
     with monkeypatch.context() as patch:
-        patch.setattr(filling, "_fill_level", lambda *_: 1 / 0)
+        patch.setattr(fill_nodes, "_fill_level", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             stats.update()
     values = np.concatenate([values, values])
@@ -201,7 +202,7 @@ def test_in_a_bucket_a_second_writer_is_refused(s3, monkeypatch):
 
     array[0] = 5
     with monkeypatch.context() as patch:
-        patch.setattr(filling, "fill_leaves", fill_leaves)
+        patch.setattr(fill_nodes, "fill_leaves", fill_leaves)
         with pytest.raises(ZeroDivisionError):
             stats.update()
     assert (stats.update().changed, stats.sum()) == (1, 20)
@@ -211,11 +212,11 @@ def test_a_shard_that_changes_during_the_build_stays_stale(path, monkeypatch):
     array, values = climate(path)
 
     def fill_leaves(*arguments):
-        leaves.fill_leaves(*arguments)
+        summarise_blocks.fill_leaves(*arguments)
         array[0, 0, 0] = values[0, 0, 0] = 500
 
     with monkeypatch.context() as patch:
-        patch.setattr(filling, "fill_leaves", fill_leaves)
+        patch.setattr(fill_nodes, "fill_leaves", fill_leaves)
         stats = build(array, **SETTINGS)
     with pytest.warns(UserWarning, match="1 of its shards"):
         assert stats.max() == 500

@@ -13,7 +13,7 @@ from support.processes import peak_memory
 from support.tiles import BLENDS, blended, counted_commits, tilings
 
 import shardwise as sw
-from shardwise.tiles import assembler
+from shardwise.tiles import shard_assembly
 
 LAYOUT = {"chunks": (4, 4), "shards": (8, 8)}
 MEMORIES = st.sampled_from(["1GB", 1, 8000])
@@ -22,7 +22,7 @@ MEMORIES = st.sampled_from(["1GB", 1, 8000])
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """So that even these small shards have several blocks, of uneven sizes."""
-    monkeypatch.setattr(assembler, "_BLOCK_BYTES", 100)
+    monkeypatch.setattr(shard_assembly, "_BLOCK_BYTES", 100)
 
 
 def noise(tiling, dtype=float):

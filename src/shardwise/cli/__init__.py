@@ -1,15 +1,24 @@
 """The `shardwise` command. It parses, calls the library, and prints."""
 
 import importlib
-import pkgutil
 import sys
 import warnings
 
 import typer
 
-from shardwise.cli import commands
 from shardwise.cli.output import complain
 from shardwise.errors import ArgumentError, ShardwiseError
+
+# Each has a module whose `command` is a function, or a `typer.Typer` of several.
+_COMMANDS = (
+    "convert",
+    "demo",
+    "info",
+    "pack",
+    "plan",
+    "stats",
+    "verify",
+)
 
 
 def build_app() -> typer.Typer:
@@ -22,12 +31,12 @@ def build_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(lambda: None)
-    for module in pkgutil.iter_modules(commands.__path__):
-        command = importlib.import_module(f"{commands.__name__}.{module.name}").command
+    for name in _COMMANDS:
+        command = importlib.import_module(f"{__name__}.{name}").command
         if isinstance(command, typer.Typer):
-            app.add_typer(command, name=module.name)
+            app.add_typer(command, name=name)
         else:
-            app.command(module.name)(command)
+            app.command(name)(command)
     return app
 
 

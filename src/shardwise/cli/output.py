@@ -4,7 +4,7 @@ import sys
 
 from rich.console import Console, RenderableType
 
-from shardwise.format.text import printable
+from shardwise.text import printable
 
 
 def say(text: str = "") -> None:

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from shardwise.engine.commit import Cover, Encoded, commit_shard
 from shardwise.engine.crops import coordinate_rows
-from shardwise.engine.plans import Request, boxes_request
 from shardwise.engine.read import read
-from shardwise.engine.stored import StoredArray
-from shardwise.engine.threads import run_all
+from shardwise.engine.requests import Request, boxes_request
+from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import cast, shard_workers, write
 from shardwise.errors import ArgumentError, SelectionError
 from shardwise.format.geometry import Geometry, Shape, box_shape, whole_box
+from shardwise.threads import run_all
 
 Coordinates = Iterable[Sequence[int]] | NDArray[Any]
 

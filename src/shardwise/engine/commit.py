@@ -10,18 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.engine.nodes import read_document
 from shardwise.engine.shards import Shard
-from shardwise.engine.stored import StoredArray
-from shardwise.engine.threads import stop_if_cancelled
+from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import CorruptDataError, StoreError
 from shardwise.format.documents import V3_KEY
 from shardwise.format.geometry import box_shape
 from shardwise.format.selection import Indices
 from shardwise.format.shard_index import ABSENT, Index, empty_index
 from shardwise.kernel import DamagedChunk, crc32c
+from shardwise.nodes.documents import read_document
 from shardwise.stores.base import ANY_VERSION, Commit, Conflict, Part, Version
-from shardwise.stores.files import File, FileRange, part_length, write_part
+from shardwise.stores.local.files import File, FileRange, part_length, write_part
+from shardwise.threads import stop_if_cancelled
 
 
 class Encoded(NamedTuple):

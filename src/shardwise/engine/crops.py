@@ -5,9 +5,9 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardwise.engine.plans import boxes_request
 from shardwise.engine.read import check_out, read
-from shardwise.engine.stored import StoredArray
+from shardwise.engine.requests import boxes_request
+from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, SelectionError
 from shardwise.format.geometry import Shape
 from shardwise.format.limits import MAX_AXIS_LENGTH

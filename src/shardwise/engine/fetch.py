@@ -3,14 +3,14 @@
 import math
 import threading
 
-from shardwise.engine.coding import Coder
+from shardwise.engine.coders import Coder
 from shardwise.engine.shards import Shard
-from shardwise.engine.stored import StoredArray
-from shardwise.engine.threads import run_all, stop_if_cancelled
+from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import StoreError
 from shardwise.format.geometry import box_shape, grid_shape
 from shardwise.kernel import Plan
 from shardwise.stores.base import Conflict
+from shardwise.threads import run_all, stop_if_cancelled
 
 # A shard of up to this many uncompressed bytes may be fetched in one piece.
 _WHOLE_SHARD_BYTES = 128 << 20

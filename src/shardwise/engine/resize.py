@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from shardwise.engine.commit import Cover, commit_shard
-from shardwise.engine.nodes import update_node
-from shardwise.engine.plans import boxes_request
-from shardwise.engine.stored import StoredArray
-from shardwise.engine.threads import run_all
+from shardwise.engine.requests import boxes_request
+from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import encode, shard_workers
 from shardwise.errors import ArgumentError, MetadataError
 from shardwise.format.documents import Document
 from shardwise.format.geometry import Box, Shape, block_box, box_shape, unravel, whole_box
 from shardwise.format.metadata import parse_array
+from shardwise.nodes.documents import update_node
+from shardwise.threads import run_all
 
 # Up to this many shards are visited without asking the store which ones exist.
 _UNLISTED_SHARDS = 256

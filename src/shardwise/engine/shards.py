@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from shardwise.format.shard_index import Index
 from shardwise.kernel import Plan
 from shardwise.stores.base import Part, Version
-from shardwise.stores.files import File, FileRange
+from shardwise.stores.local.files import File, FileRange
 
 
 @dataclass(frozen=True, slots=True)

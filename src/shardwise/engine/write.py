@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.engine.coding import Coder
+from shardwise.engine.coders import Coder
 from shardwise.engine.commit import Cover, Encoded, commit_shard
-from shardwise.engine.plans import Request
+from shardwise.engine.requests import Request
 from shardwise.engine.shards import Shard
-from shardwise.engine.stored import StoredArray
-from shardwise.engine.threads import run_all
+from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError
 from shardwise.format.geometry import Shape, box_shape
 from shardwise.kernel import Plan, thread_count
+from shardwise.threads import run_all
 
 # Uncompressed bytes that each thread encodes before they are written out.
 _BATCH_BYTES = 2 << 20

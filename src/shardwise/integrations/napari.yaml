@@ -4,7 +4,7 @@ contributions:
   commands:
     - id: shardwise.get_reader
       title: Open OME-Zarr with shardwise
-      python_name: shardwise.integrations.napari_reader:get_reader
+      python_name: shardwise.integrations.napari:get_reader
   readers:
     - command: shardwise.get_reader
       accepts_directories: true

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.engine.stored import StoredArray
+from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, MetadataError
 
 

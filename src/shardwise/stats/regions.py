@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardwise.engine.plans import box_request, selection_request
 from shardwise.engine.read import read
-from shardwise.engine.stored import StoredArray
+from shardwise.engine.requests import box_request, selection_request
+from shardwise.engine.stored_array import StoredArray
 from shardwise.format.cached import cached_property
 from shardwise.format.geometry import Box, Shape
 from shardwise.format.selection import Indices, select

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from shardwise.errors import ArgumentError, ReadOnlyError
 from shardwise.stores.base import Access, Store
-from shardwise.stores.local import LocalStore
+from shardwise.stores.local.store import LocalStore
 from shardwise.stores.remote import open_remote
 
 StorageOptions = Mapping[str, Any] | None
@@ -42,12 +42,12 @@ def open_store(location: Any, access: Access, storage_options: StorageOptions = 
 def _open_path(path: Path, access: Access) -> Store:
     found = next(place for place in (path, *path.parents) if os.path.exists(place))
     if found.is_file() and _is_zip(found):
-        from shardwise.stores.zipped import open_zip
+        from shardwise.stores.zip.store import open_zip
 
         holder = LocalStore(str(found.parent), Access())
         return open_zip(holder, found.name, str(path.relative_to(found)), access)
     if access.write and found != path and path.suffix.lower() in _ZIP_SUFFIXES:
-        from shardwise.stores.zipped import zip_is_read_only
+        from shardwise.stores.zip.store import zip_is_read_only
 
         raise zip_is_read_only(str(path))
     return LocalStore(str(path), access)
@@ -65,7 +65,7 @@ def _open_url(url: str, access: Access, storage_options: StorageOptions) -> Stor
     while (parent := place.parent()) is not None:
         name = str(place).removeprefix(str(parent)).strip("/")
         if name.lower().endswith(_ZIP_SUFFIXES) and parent.stat(name):
-            from shardwise.stores.zipped import open_zip
+            from shardwise.stores.zip.store import open_zip
 
             return open_zip(parent, name, inside, access)
         place, inside = parent, f"{name}/{inside}"
@@ -86,8 +86,7 @@ def _open_zarr_object(given: Any, access: Access, storage_options: StorageOption
     if access.write and store.read_only:
         raise ReadOnlyError(f"This {type(store).__name__} of zarr-python's is read-only.")
 
-    from shardwise.stores.zarr_adapter import ZarrAdapter
-    from shardwise.stores.zarr_native import native_place
+    from shardwise.stores.zarr_python import ZarrAdapter, native_place
 
     if native := native_place(store, writing=access.write):
         return native.open(path, access)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, TypeVar
 
 from shardwise.errors import ArgumentError, ReadOnlyError, StoreError
-from shardwise.stores.files import File, FileRange
+from shardwise.stores.local.files import File, FileRange
 
 T = TypeVar("T")
 

@@ -1,18 +1,168 @@
-"""The tiles of an image, as users hold them."""
+"""Where overlapping tiles lie. Tiles form a grid, so each axis is worked out on its own."""
 
 import copy
+import itertools
+import math
 import operator
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, overload
 
 import numpy as np
 
 from shardwise.array import stored_of
 from shardwise.errors import ArgumentError, SelectionError
-from shardwise.format.axes import PerAxis, as_shape
-from shardwise.format.geometry import Geometry, Shape
+from shardwise.format.axes import Names, PerAxis, as_shape, per_axis
+from shardwise.format.cached import cached_property
+from shardwise.format.geometry import (
+    Box,
+    Geometry,
+    Shape,
+    blocks_touched,
+    ceil_div,
+    intersect,
+    relative_to,
+    unravel,
+    whole_box,
+)
 from shardwise.opening import open_array
-from shardwise.tiles.grid import Tile, TileGrid
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """`image[source]` is the tile, and its part `keep` belongs at `target` in the image."""
+
+    coords: Shape  # In the grid of tiles.
+    source: Box = field(hash=False)
+    target: Box = field(hash=False)
+    _shard_shape: Shape = field(repr=False, compare=False)
+
+    @property
+    def keep(self) -> Box:
+        return relative_to(self.target, self.source)
+
+    @property
+    def shards(self) -> tuple[Shape, ...]:
+        """The coordinates of the shards that `target` lies in."""
+        return tuple(blocks_touched(self.target, self._shard_shape))
+
+    def __str__(self) -> str:
+        cells = ", ".join(f"{part.start}:{part.stop}" for part in self.source)
+        return f"tile {self.coords} at [{cells}]"
+
+
+@dataclass(frozen=True)
+class AxisTiles:
+    length: int
+    size: int
+    overlap: int
+    shard: int
+
+    @cached_property
+    def stride(self) -> int:
+        return self.size - self.overlap
+
+    @cached_property
+    def count(self) -> int:
+        return self.length and 1 + max(0, ceil_div(self.length - self.size, self.stride))
+
+    def start(self, number: int) -> int:
+        """The last tile shifts inward."""
+        return max(0, min(number * self.stride, self.length - self.size))
+
+    def source(self, number: int) -> slice:
+        start = self.start(number)
+        return slice(start, start + self.size)
+
+    def target(self, number: int) -> slice:
+        seam = number * self.stride + self.overlap // 2
+        last = number == self.count - 1
+        return slice(seam if number else 0, self.length if last else seam + self.stride)
+
+    def touching(self, part: slice) -> range:
+        """The tiles whose source holds a cell of `part`."""
+        return self._starting(part.start - self.size + 1, part.stop)
+
+    def group(self, number: int) -> range:
+        """The tiles that start in the same shard as this one."""
+        first = self.start(number) // self.shard * self.shard
+        return self._starting(first, first + self.shard)
+
+    def _starting(self, low: int, high: int) -> range:
+        return range(*(bisect_left(range(self.count), at, key=self.start) for at in (low, high)))
+
+
+class TileGrid:
+    """Tiles are ordered by the shard that they start in, so no shard waits for a later one's."""
+
+    def __init__(
+        self, shape: Shape, tile: PerAxis, overlap: PerAxis, shards: Shape | None, names: Names
+    ) -> None:
+        given = per_axis(tile, len(shape), names, "tile")
+        self.shape = shape
+        self.whole_axes = tuple(size is None for size in given)
+        self.tile = tuple(size or max(1, n) for size, n in zip(given, shape, strict=True))
+        self.overlap = self._overlap(overlap, names)
+        self.shards = shards or tuple(max(1, n) for n in shape)
+        self.axes = tuple(map(AxisTiles, shape, self.tile, self.overlap, self.shards))
+        self.counts = tuple(axis.count for axis in self.axes)
+
+    def __len__(self) -> int:
+        return math.prod(self.counts)
+
+    def at(self, coords: Shape) -> Tile:
+        source = tuple(map(AxisTiles.source, self.axes, coords))
+        return Tile(coords, source, tuple(map(AxisTiles.target, self.axes, coords)), self.shards)
+
+    def nth(self, number: int) -> Tile:
+        """The tile at this place in the order."""
+        groups, step = [], len(self)
+        for axis in self.axes:
+            step //= axis.count
+            groups.append(group := axis.group(number // step))
+            number -= group.start * step
+            step *= len(group)
+        within = unravel(number, [len(group) for group in groups])
+        return self.at(tuple(group[n] for group, n in zip(groups, within, strict=True)))
+
+    def tiles(self, box: Box | None = None, *, backward: bool = False) -> Iterator[Tile]:
+        """In order, the tiles whose source holds a cell of `box`."""
+        step = -1 if backward else 1
+        groups = [
+            [numbers[::step] for numbers in _groups(axis, axis.touching(part))][::step]
+            for axis, part in zip(self.axes, box or whole_box(self.shape), strict=True)
+        ]
+        for ranges in itertools.product(*groups):
+            yield from map(self.at, itertools.product(*ranges))
+
+    def inside(self, tile: Tile) -> Box:
+        """The tile's source without its padding."""
+        return intersect(tile.source, whole_box(self.shape))
+
+    def _overlap(self, overlap: PerAxis, names: Names) -> Shape:
+        given = per_axis(overlap, len(self.shape), names, "overlap", least=0)
+        one_number = not isinstance(overlap, Mapping | Sequence | np.ndarray)
+        shared = []
+        for axis, (cells, size) in enumerate(zip(given, self.tile, strict=True)):
+            alone = size >= self.shape[axis]
+            if not cells or self.whole_axes[axis] or (one_number and (size == 1 or alone)):
+                cells = 0
+            if cells >= size:
+                raise ArgumentError(
+                    f"The overlap of {cells} along axis {axis} must be less than the {size} of "
+                    f"the tile {self.tile}. To overlap only some axes, give a length for each."
+                )
+            shared.append(cells)
+        return tuple(shared)
+
+
+def _groups(axis: AxisTiles, numbers: range) -> Iterator[range]:
+    at = numbers.start
+    while at < numbers.stop:
+        stop = min(axis.group(at).stop, numbers.stop)
+        yield range(at, stop)
+        at = stop
 
 
 class Tiling(Sequence[Tile]):

@@ -12,14 +12,12 @@ from shardwise.array import stored_of
 from shardwise.engine.write import broadcast, cast
 from shardwise.errors import ArgumentError, SelectionError
 from shardwise.format.geometry import Box, Shape, box_shape
-from shardwise.format.sizes import Size, parse_size
 from shardwise.opening import open_array
 from shardwise.stores import StorageOptions
-from shardwise.tiles.assembler import Assembler
-from shardwise.tiles.blending import Blend, BlendName, Piece, check_blend
-from shardwise.tiles.grid import Tile
-from shardwise.tiles.tiling import Tiling, grid_for
-from shardwise.tiles.values import as_numpy
+from shardwise.text import Size, parse_size
+from shardwise.tiles.blending import Blend, BlendName, Piece, as_numpy, check_blend
+from shardwise.tiles.shard_assembly import Assembler
+from shardwise.tiles.tiling import Tile, Tiling, grid_for
 
 
 class TileWriter:

@@ -20,7 +20,7 @@ from shardwise.stores.base import (
     Version,
     clean_path,
 )
-from shardwise.stores.files import FileRange
+from shardwise.stores.local.files import FileRange
 from shardwise.stores.remote import writing
 from shardwise.stores.remote.client import PART_BYTES, ObjectVersion
 from shardwise.stores.remote.connection import Connection

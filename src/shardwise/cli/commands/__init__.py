@@ -1,1 +1,0 @@
-"""A module for each command, whose `command` is a function or a `typer.Typer` of several."""

@@ -1,0 +1,142 @@
+"""`shardwise convert`."""
+
+import time
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shardwise.cli import options
+from shardwise.cli.output import say
+from shardwise.errors import ArgumentError
+from shardwise.text import format_size, parse_size
+
+if TYPE_CHECKING:
+    from shardwise.copying.plan import Fill
+    from shardwise.tools.convert import Conversion
+
+
+def command(
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SRC...",
+            help="Zarr, TIFF, .npy or netCDF; or several files, their folder or a glob.",
+        ),
+    ],
+    target: Annotated[
+        str, typer.Argument(metavar="DST", help="A new folder or URL, or a .ozx or .zip file.")
+    ],
+    chunks: Annotated[
+        str, typer.Option(metavar="SHAPE", help="The unit of reading, such as 1,64,64; or keep.")
+    ] = "auto",
+    shards: Annotated[
+        str, typer.Option(metavar="SHAPE", help="The cells in one file; or none.")
+    ] = "auto",
+    compressor: Annotated[
+        str, typer.Option(metavar="CODEC", help="Such as zstd:3 or blosc-lz4,crc32c; or keep.")
+    ] = "auto",
+    reads: options.ReadsOption = None,
+    writes: options.WritesOption = None,
+    max_files: options.MaxFilesOption = None,
+    levels: Annotated[
+        str | None, typer.Option(metavar="N", help="Build a pyramid of N levels in all; or auto.")
+    ] = None,
+    coarsen: Annotated[
+        str, typer.Option(metavar="FACTOR", help="Between levels: 3 for y and x, or z=2,y=2,x=2.")
+    ] = "2",
+    memory: options.Memory = "1GB",
+    scheduler: options.Scheduler = None,
+    resume: options.Resume = False,
+    overwrite: options.Overwrite = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")] = False,
+    source_option: options.SourceOptions = None,
+    target_option: options.TargetOptions = None,
+) -> None:
+    """Copy an array or a whole dataset to sharded Zarr v3."""
+    from humanfriendly import format_timespan
+    from humanfriendly.text import pluralize
+
+    from shardwise.jobs.runner import Job
+    from shardwise.ome.plan_levels import with_levels
+    from shardwise.sources import open_dataset
+    from shardwise.stores.base import Access
+    from shardwise.tools.convert import plan_conversion
+    from shardwise.tools.destination import choose_destination
+
+    start = time.monotonic()
+    layout = {
+        "chunks": _shape_or(chunks, "--chunks", {"auto": "auto", "keep": "keep"}),
+        "shards": _shape_or(shards, "--shards", {"auto": "auto", "none": None}),
+        "reads": options.parse_reads(reads),
+        "writes": options.parse_writes(writes),
+        "max_files": max_files,
+    }
+    pyramid = _parse_levels(levels), options.parse_shape(coarsen, "--coarsen")
+    job = Job(parse_size(memory, "--memory"), scheduler, resume, overwrite)
+    source = sources if len(sources) > 1 else sources[0]
+    dataset = with_levels(
+        open_dataset(source, options.parse_storage_options(source_option)), *pyramid
+    )
+    target_options = options.parse_storage_options(target_option)
+    destination = choose_destination(target, job, Access(write=True), target_options, dataset)
+    conversion = plan_conversion(dataset, destination, job, compressor, **layout)
+    if dry_run:
+        _print_plan(conversion)
+        return
+    conversion.run()
+    say(
+        f"Wrote {destination.target}: {pluralize(len(conversion.fills), 'array')} "
+        f"in {format_timespan(time.monotonic() - start)}."
+    )
+
+
+def _shape_or(text: str, option: str, words: dict[str, str | None]) -> Any:
+    word = text.strip().lower()
+    return words[word] if word in words else options.parse_shape(text, option)
+
+
+def _parse_levels(text: str | None) -> Any:
+    if text is None:
+        return None
+    if (word := text.strip().lower()) == "auto":
+        return word
+    if not word.isdecimal():
+        raise ArgumentError(f"--levels: {text!r} is neither a number nor 'auto'.")
+    return int(word)
+
+
+def _print_plan(conversion: "Conversion") -> None:
+    from humanfriendly.text import pluralize
+
+    from shardwise.copying.plan import describe_layouts
+    from shardwise.format.compressors import describe_codecs
+
+    say(describe_layouts(conversion.dataset, conversion.layouts))
+    methods = Counter(
+        f"{describe_codecs(fill.target.metadata.codecs)}; {_method(fill)}"
+        for fill in conversion.fills.values()
+        if fill.route
+    )
+    for method, count in methods.most_common():
+        say(f"{pluralize(count, 'array')}: {method}.")
+    if carried := len(conversion.dataset.files):
+        say(f"{pluralize(carried, 'other file')}: copied unchanged.")
+    say(f"Nothing was written to {conversion.destination.target}.")
+
+
+def _method(fill: "Fill") -> str:
+    assert fill.route
+    if fill.copies_bytes:
+        return "copied without decoding"
+    first, *later = fill.route.hops
+    if later:
+        size = format_size(first.copy.nbytes(first.copy.target.shape) * len(later))
+        return f"rechunked in {1 + len(later)} passes, with up to {size} of temporary storage"
+    rereads = first.copy.rereads(first.block)
+    verb = "coarsened" if fill.parent else "encoded"
+    return (
+        f"{verb} in one pass"
+        if rereads < 1.05
+        else f"{verb} from {rereads:.1f} readings of the source"
+    )

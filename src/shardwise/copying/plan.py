@@ -1,0 +1,198 @@
+"""Plan the layouts of a dataset, and how to fill each array within a memory budget."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from shardwise.array import Array, stored_of
+from shardwise.copying.block_size import Copy
+from shardwise.copying.dataset import Cells, Dataset
+from shardwise.copying.raw_chunks import same_chunks
+from shardwise.copying.sparse import Occupancy
+from shardwise.copying.staging import Route, choose_route
+from shardwise.engine.stored_array import StoredArray
+from shardwise.engine.write import shard_workers
+from shardwise.errors import ArgumentError
+from shardwise.format.axes import Names, PerAxis
+from shardwise.format.geometry import Shape
+from shardwise.jobs.runner import Job
+from shardwise.kernel import thread_count
+from shardwise.layout.choose import Chunks, Layout, Shards, best_layouts, gather_needs
+from shardwise.layout.cost_model import StorageKind
+from shardwise.layout.read_patterns import Reads, weighted
+from shardwise.layout.search import Needs
+from shardwise.text import counted, format_size, printable, text_table
+
+# The parts of one shard that are on their way to an object store.
+_UPLOAD_BYTES = 112 << 20
+# Derived cells read their parent in pieces of this size.
+_PARENT_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Fill:
+    """How one array will be written."""
+
+    target: StoredArray
+    cells: Cells
+    route: Route | None  # None if the array has no cells.
+    occupancy: Occupancy | None = None
+    parent: StoredArray | None = None  # What `cells` are derived from.
+
+    @property
+    def copies_bytes(self) -> bool:
+        source = self.occupancy.source if self.occupancy else None
+        return source is not None and same_chunks(source.metadata, self.target.metadata)
+
+
+def plan_fill(
+    target: StoredArray, cells: Cells, job: Job, parent: StoredArray | None = None
+) -> Fill:
+    """Plan, or refuse, without writing. Cells derived from a `parent` have a `parent_box`."""
+    if 0 in target.geometry.shape:
+        return Fill(target, cells, None)
+    route = _plan_route(target, cells, job, parent)
+    occupancy = None
+    if isinstance(cells, Array) and cells.ndim:
+        source = stored_of(cells)
+        if _absent_means_same(source, target):
+            occupancy = Occupancy.of(source)
+    return Fill(target, cells, route, occupancy, parent)
+
+
+def _plan_route(target: StoredArray, cells: Cells, job: Job, parent: StoredArray | None) -> Route:
+    # Other libraries assemble a box from pieces, and so may hold it twice.
+    held = 1 if isinstance(cells, Array) else 2
+    fixed = 0 if target.store.has_files else min(2 * target.shard_nbytes, _UPLOAD_BYTES)
+    if parent:
+        fixed += 4 * max(parent.metadata.chunk_nbytes, min(Array(parent).nbytes, _PARENT_BYTES))
+    copy = Copy(
+        target.geometry,
+        tuple(max(1, length) for length in cells.chunks),
+        target.metadata.dtype.itemsize,
+        thread_count(),
+        in_parallel=isinstance(cells, Array),
+        held_per_byte=held,
+        comfortable_bytes=_comfortable_bytes(cells),
+        fixed_bytes=fixed,
+    )
+    if route := choose_route(copy, job.memory, _most_workers(target, cells, job)):
+        return route
+    least = replace(copy, in_parallel=False).memory(copy.target.chunks, 1)
+    raise ArgumentError(
+        f"Writing {target.store} needs {format_size(1.01 * least)} "
+        f"of memory, and {format_size(job.memory)} are allowed: the source's chunks are "
+        f"{copy.source_chunks} and the target's {copy.target.chunks}, {copy.target.slots:,} to a "
+        "shard. Allow more memory, or choose smaller chunks."
+    )
+
+
+def _most_workers(target: StoredArray, cells: Cells, job: Job) -> int:
+    if job.scheduler is not None:
+        return 1  # Each of the cluster's tasks has the whole budget.
+    stores = [target.store, *([stored_of(cells).store] if isinstance(cells, Array) else [])]
+    waits = target.store.access.fsync or any(store.concurrency > 1 for store in stores)
+    return shard_workers(target) if waits else min(shard_workers(target), thread_count())
+
+
+def _comfortable_bytes(cells: Cells) -> int:
+    """Small blocks stay in the processor's cache; large ones keep many requests in flight."""
+    if not isinstance(cells, Array):
+        return 4 << 20
+    return 2 << 20 if stored_of(cells).store.has_files else 64 << 20
+
+
+def _absent_means_same(source: StoredArray, target: StoredArray) -> bool:
+    theirs, ours = source.metadata.fill, target.metadata.fill
+    return bool(theirs == ours) if ours.dtype.hasobject else theirs.tobytes() == ours.tobytes()
+
+
+class _Outline(NamedTuple):
+    shape: Shape
+    dtype: np.dtype[Any]
+    names: Names
+    chunks: Chunks = "auto"  # What "keep" stands for.
+
+    def takes(self, value: Any) -> bool:
+        """A dict is for arrays with all of its axes, and a tuple for those of its rank."""
+        rank = len(self.shape)
+        if isinstance(value, Mapping):
+            return all(axis in (*(self.names or ()), *range(-rank, rank)) for axis in value)
+        is_shape = isinstance(value, Sequence | np.ndarray) and not isinstance(value, str)
+        return not is_shape or len(value) == rank
+
+    def __str__(self) -> str:
+        return f"axes {tuple(self.names)}" if self.names else f"{len(self.shape)} unnamed axes"
+
+
+def plan_dataset(
+    dataset: Dataset,
+    *,
+    chunks: Chunks | Literal["keep"] = "auto",
+    shards: Shards = "auto",
+    reads: Reads = None,
+    writes: PerAxis | None = None,
+    max_files: int | None = None,
+    storage: StorageKind = "local",
+) -> dict[str, Layout]:
+    """A layout for each array, derived ones too. `max_files` counts every file of the target."""
+    outlines = _outlines(dataset)
+    pairs = weighted(reads)
+    given = [("chunks", chunks), ("shards", shards), ("writes", writes)]
+    for what, value in [*given, *(("reads", shape) for shape, _ in pairs)]:
+        if outlines and not any(outline.takes(value) for outline in outlines.values()):
+            found = "; ".join(dict.fromkeys(map(str, outlines.values())))
+            raise ArgumentError(f"{what}: {value!r} fits no array. The source has {found}.")
+
+    def needs_of(outline: _Outline) -> Needs:
+        keeps = isinstance(chunks, str) and chunks == "keep"
+        wanted: Any = outline.chunks if keeps else chunks
+        return gather_needs(
+            outline.shape,
+            outline.dtype,
+            wanted if outline.takes(wanted) else "auto",
+            shards if outline.takes(shards) else "auto",
+            outline.names,
+            storage,
+            reads=[pair for pair in pairs if outline.takes(pair[0])],
+            writes=writes if outline.takes(writes) else None,
+        )
+
+    needs = list(map(needs_of, outlines.values()))
+    return dict(zip(outlines, best_layouts(needs, max_files, _other_files(dataset)), strict=True))
+
+
+def count_files(dataset: Dataset, layouts: Mapping[str, Layout]) -> int:
+    """The most files that the converted dataset can have."""
+    return _other_files(dataset) + sum(layout.files for layout in layouts.values())
+
+
+def describe_layouts(dataset: Dataset, layouts: Mapping[str, Layout]) -> str:
+    """A table with one row for all arrays that are laid out alike."""
+    alike: dict[Layout, list[str]] = {}
+    for path, layout in layouts.items():
+        alike.setdefault(layout, []).append(printable(path) or "/")
+    rows: list[Sequence[object]] = [("array", "shape", "chunks", "shards", "shard size", "files")]
+    for layout, (first, *others) in alike.items():
+        name = f"{first} and {len(others):,} more" if others else first
+        size, files = format_size(layout.shard_nbytes), layout.files * (1 + len(others))
+        rows.append((name, layout.needs.shape, layout.chunks, layout.shards, size, f"{files:,}"))
+    total = counted(count_files(dataset, layouts), "file")
+    return f"{text_table(rows)}\nAt most {total} in all, metadata included."
+
+
+def _other_files(dataset: Dataset) -> int:
+    return len(dataset.groups) + len(dataset.files)
+
+
+def _outlines(dataset: Dataset) -> dict[str, _Outline]:
+    outlines = {}
+    for path, node in dataset.arrays.items():
+        cells = node.cells
+        chunks: Chunks = cells.chunks if isinstance(cells, Array) else "auto"
+        outlines[path] = _Outline(cells.shape, cells.dtype, node.dimension_names, chunks)
+    for path, derived in dataset.derived.items():
+        outlines[path] = outlines[derived.parent]._replace(shape=derived.shape, chunks="auto")
+    return outlines

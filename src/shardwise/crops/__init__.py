@@ -1,0 +1,1 @@
+"""Random crops of large images, to train on."""

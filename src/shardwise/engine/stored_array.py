@@ -1,0 +1,159 @@
+"""An array's metadata together with its store. It needs no stored `zarr.json`."""
+
+import itertools
+import math
+import weakref
+from collections.abc import Iterator
+
+import numpy as np
+
+from shardwise.engine.coders import Coder, ForeignCodec, ForeignCoder, TextCoder
+from shardwise.engine.index_cache import SHARDS
+from shardwise.engine.shards import Shard
+from shardwise.errors import CorruptDataError, ReadOnlyError, StoreError
+from shardwise.format.cached import cached_property
+from shardwise.format.dtypes import has_fixed_size
+from shardwise.format.metadata import ArrayMetadata
+from shardwise.format.shard_index import Index
+from shardwise.kernel import DamagedChunk, crc32c
+from shardwise.stores.base import Entry, Store
+from shardwise.threads import run_all
+
+_numbers = itertools.count()
+
+
+class StoredArray:
+    def __init__(self, store: Store, metadata: ArrayMetadata) -> None:
+        self.store, self.metadata, self.geometry = store, metadata, metadata.geometry
+        pipeline = metadata.pipeline
+        self.kernel = Coder(metadata, pipeline, metadata.fill) if pipeline else None
+        self.number = next(_numbers)
+        # Whether writers may bet that a ragged shard in an object store does not exist yet.
+        self.edges_seem_new = True
+        weakref.finalize(self, SHARDS.drop_array, self.number).atexit = False
+
+    def __reduce__(self) -> tuple[type["StoredArray"], tuple[Store, ArrayMetadata]]:
+        return StoredArray, (self.store, self.metadata)
+
+    @cached_property
+    def foreign_codec(self) -> ForeignCodec:
+        return ForeignCodec(self.metadata, str(self.store))
+
+    @property
+    def shard_nbytes(self) -> int:
+        """Uncompressed, for the largest shard within the array's shape."""
+        spans = map(min, self.geometry.chunks_per_shard, self.geometry.chunk_grid)
+        return math.prod(spans) * self.metadata.chunk_nbytes
+
+    def coder(self, *, writing: bool = False) -> Coder:
+        """A coder for one call."""
+        pipeline = self.metadata.pipeline
+        if self.kernel and pipeline and (pipeline.can_encode or not writing):
+            return self.kernel
+        if has_fixed_size(self.metadata.dtype):
+            return ForeignCoder(self.metadata, self.foreign_codec, self.metadata.fill)
+        return TextCoder(self.metadata, self.foreign_codec)
+
+    def check_writable(self) -> None:
+        self.store.check_writable()
+        if self.metadata.zarr_format == 2:
+            raise ReadOnlyError(
+                f"{self.store} is Zarr v2, which shardwise only reads. "
+                "`shardwise convert` makes a v3 copy."
+            )
+
+    def stored_shards(self) -> Iterator[tuple[int, Entry]]:
+        """List the shards that exist, in any order."""
+        for entry in self.store.entries() if self.store.can_list else self._entries_by_name():
+            if (number := self.metadata.shard_number(entry.key)) is not None:
+                yield number, entry
+
+    def _entries_by_name(self) -> Iterator[Entry]:
+        keys = map(self.metadata.shard_key, range(self.geometry.shard_count))
+        found: list[Entry | None] = []
+        while batch := list(itertools.islice(keys, 1000)):
+            run_all(lambda key: found.append(self.store.stat(key)), batch, self.store.concurrency)
+            yield from filter(None, found)
+            found.clear()
+
+    def open_shard(self, number: int) -> Shard | None:
+        """The shard as it is now, in a store that has files."""
+        shard = SHARDS.get((self.number, number))
+        if shard and shard.file and shard.file.is_current():
+            return shard
+        if shard := self.load_shard(number):
+            SHARDS.add((self.number, number), shard)
+        else:
+            self.forget(number)
+        return shard
+
+    def load_shard(self, number: int) -> Shard | None:
+        """The shard as it is now, uncached and with its bytes at hand: an open file, or memory."""
+        key = self.metadata.shard_key(number)
+        if self.store.has_files:
+            if (file := self.store.open(key)) is None:
+                return None
+            try:
+                data = file.read(*self._index_range)
+            except OSError as error:
+                raise self.failure(number, error) from error
+            return Shard(self._index(number, data, file.size), file.size, file.version, file=file)
+        if (found := self.store.read(key)) is None:
+            return None
+        index = self._index(number, found.data[slice(*self._index_range)], found.size)
+        return Shard(index, found.size, found.version, data=found.data)
+
+    def fetch_index(self, number: int) -> Shard | None:
+        """The shard as it is now, without its bytes, in a store that has no files."""
+        key = self.metadata.shard_key(number)
+        if (found := self.store.read(key, *self._index_range)) is None:
+            self.forget(number)
+            return None
+        shard = Shard(self._index(number, found.data, found.size), found.size, found.version)
+        self.remember(number, shard)
+        return shard
+
+    def find_shard(self, number: int) -> Shard | None:
+        """The shard's current index, at the least cost in any store."""
+        return self.open_shard(number) if self.store.has_files else self.fetch_index(number)
+
+    def cached_index(self, number: int) -> Shard | None:
+        """This may be out of date: use it only together with its version."""
+        return SHARDS.get((self.number, number))
+
+    def remember(self, number: int, shard: Shard) -> None:
+        """Cache the index alone, in a store that has no files."""
+        SHARDS.add((self.number, number), Shard(shard.index, shard.size, shard.version))
+
+    def forget(self, number: int) -> None:
+        SHARDS.drop((self.number, number))
+
+    def corruption(self, damage: DamagedChunk) -> CorruptDataError:
+        key = self.metadata.shard_key(damage.key // self.geometry.slots)
+        return CorruptDataError(
+            f"{self.store}: chunk {self.geometry.chunk_coords(damage.key)} in shard {key!r} is "
+            f"damaged: {damage.reason}. Restore the shard, or write the chunk again."
+        )
+
+    def failure(self, number: int, error: OSError) -> StoreError:
+        key = self.metadata.shard_key(number)
+        return StoreError(error.errno, f"Cannot read {self.store}/{key}: {error.strerror}")
+
+    @cached_property
+    def _index_range(self) -> tuple[int, int | None]:
+        if (index := self.metadata.index) is None:
+            return 0, 0
+        return (-index.nbytes, None) if index.at_end else (0, index.nbytes)
+
+    def _index(self, number: int, data: memoryview, size: int) -> Index:
+        try:
+            if not size:
+                raise ValueError("it is empty")
+            if self.metadata.index is None:
+                return np.array([[0, size]], np.int64)
+            return self.metadata.index.decode(data, size, crc32c)
+        except ValueError as error:
+            raise CorruptDataError(
+                f"{self.store}: shard {self.metadata.shard_key(number)!r} is damaged: {error}. "
+                "It may be truncated; restore it, or write all of it again."
+            ) from error

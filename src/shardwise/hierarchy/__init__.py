@@ -1,0 +1,1 @@
+"""Walk a Zarr hierarchy, and take it as a source."""

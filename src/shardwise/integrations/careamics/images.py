@@ -1,0 +1,75 @@
+"""The images in an array, an OME-Zarr image or a plate, and the groups that hold them."""
+
+import copy
+from dataclasses import dataclass
+from posixpath import basename, dirname, join, normpath
+from typing import Any
+
+from shardwise.array import Array, stored_of
+from shardwise.copying.dataset import Dataset
+from shardwise.errors import ArgumentError
+from shardwise.format.axes import Names
+from shardwise.format.documents import Document
+from shardwise.group import store_of
+from shardwise.hierarchy.as_dataset import open_hierarchy
+from shardwise.ome import metadata as ome
+from shardwise.opening import open as open_node
+from shardwise.stores import StorageOptions
+from shardwise.stores.base import Store
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    path: str  # Below the source, which is "".
+    array: Array
+    names: Names
+
+    @property
+    def location(self) -> str:
+        return str(stored_of(self.array).store)
+
+
+@dataclass(frozen=True)
+class Images:
+    images: list[Image]
+    groups: dict[str, Document]  # The attributes that each needs if it holds only the images.
+    places: tuple[Store, ...]
+
+
+def find_images(source: Any, storage_options: StorageOptions = None) -> Images:
+    """In OME-Zarr, the largest level of each image, without labels. Elsewhere, every array."""
+    node = open_node(source, storage_options=storage_options)
+    if isinstance(node, Array):  # It may lie where nothing can be listed.
+        return Images([Image("", node, node.dimension_names)], {}, (store_of(node),))
+    dataset = open_hierarchy(store_of(node))
+    is_ome = any(map(ome.multiscales_of, dataset.groups.values()))
+    paths = _largest_levels(dataset) if is_ome else list(dataset.arrays)
+    if not paths:
+        raise ArgumentError(f"{store_of(node)} holds no image.")
+    images, groups = [], {}
+    for path in paths:
+        found = dataset.arrays[path]
+        assert isinstance(found.cells, Array)
+        images.append(Image(path, found.cells, found.dimension_names))
+        while path:
+            path = dirname(path)
+            groups[path] = _with_one_level(dataset.groups[path])
+    return Images(images, groups, dataset.places)
+
+
+def _largest_levels(dataset: Dataset) -> list[str]:
+    return [
+        normpath(join(path, str(entries[0]["datasets"][0]["path"])))
+        for path, attributes in dataset.groups.items()
+        if (entries := ome.multiscales_of(attributes))
+        and not ome.is_label(attributes)
+        and basename(dirname(path)) != "labels"
+    ]
+
+
+def _with_one_level(attributes: Document) -> Document:
+    attributes = copy.deepcopy(attributes)
+    if entries := ome.multiscales_of(attributes):
+        largest = entries[0] | {"datasets": entries[0]["datasets"][:1]}
+        attributes["ome"]["multiscales"] = [largest]
+    return attributes

@@ -1,0 +1,49 @@
+"""Stored arrays as Dask arrays."""
+
+import uuid
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardwise.array import stored_of
+from shardwise.copying.run import copy_block, shard_block
+from shardwise.engine.stored_array import StoredArray
+from shardwise.errors import needs_extra
+from shardwise.format.geometry import Shape, box_shape, split_box
+from shardwise.opening import open_array
+from shardwise.stores import StorageOptions
+
+if TYPE_CHECKING:
+    import dask.array
+
+
+def to_dask(array: Any, *, storage_options: StorageOptions = None) -> "dask.array.Array":
+    """A lazy Dask array, in blocks of up to Dask's `array.chunk-size`.
+
+    A block is whole shards, or whole chunks of one shard if a shard is larger than that.
+    """
+    with needs_extra("dask"):
+        import dask.array
+        from dask.utils import parse_bytes
+
+    opened = open_array(array, storage_options=storage_options)
+    lazy: dask.array.Array = dask.array.from_array(
+        opened,
+        _blocks(stored_of(opened), parse_bytes(dask.config.get("array.chunk-size"))),
+        # Stored values can change, so a scheduler must not take them for those it holds already.
+        name=f"shardwise-{uuid.uuid4().hex}",
+        meta=np.empty((0,) * opened.ndim, opened.dtype),
+    )
+    return lazy
+
+
+def _blocks(stored: StoredArray, nbytes: int) -> tuple[Shape, ...]:
+    outer = shard_block(stored, nbytes)
+    inner = outer if stored.shard_nbytes <= nbytes else copy_block(stored, nbytes)
+    return tuple(map(_cuts, stored.geometry.shape, outer, inner))
+
+
+def _cuts(length: int, outer: int, inner: int) -> Shape:
+    """The lengths of blocks along one axis, which start afresh at each multiple of `outer`."""
+    spans = (box_shape(box)[0] for box in split_box((slice(0, length),), [outer]))
+    return tuple(min(inner, span - at) for span in spans for at in range(0, span, inner)) or (0,)

@@ -1,0 +1,1 @@
+"""What every job shares: a claim on its target, a runner and a journal."""

@@ -1,0 +1,1 @@
+"""The documents of arrays and groups in a store."""

@@ -1,0 +1,253 @@
+"""The stored documents of arrays and groups.
+
+Every change to one goes through this module, which repeats it in the consolidated metadata of the
+groups above.
+"""
+
+import errno
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from shardwise.errors import MetadataError, NotFoundError, ReadOnlyError, StoreError
+from shardwise.format.documents import (
+    METADATA_KEYS,
+    NODE_KEYS,
+    V2_ARRAY_KEY,
+    V2_ATTRIBUTES_KEY,
+    V2_CONSOLIDATED_KEY,
+    V2_GROUP_KEY,
+    V3_KEY,
+    Document,
+    dump_document,
+    is_array,
+    parse_document,
+)
+from shardwise.format.limits import MAX_METADATA_BYTES
+from shardwise.nodes.consolidated import Catalog, v2_catalog, v3_catalog, with_catalog, without
+from shardwise.stores.base import Commit, Store, Version
+from shardwise.stores.strays import is_stray
+from shardwise.threads import run_all
+
+# While this is in a folder, a job or an overwrite there has not finished.
+JOURNAL_KEY = ".shardwise-job.json"
+
+_FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS)
+
+
+class Node(NamedTuple):
+    path: str  # Below the top of a walk, which is "".
+    store: Store
+    document: Document
+
+
+def read_document(store: Store, key: str) -> tuple[Document, Version] | None:
+    # Nearly every document fits the first read, and one past the limit is not fetched at all.
+    found = store.read(key, 0, 16 << 20)
+    if found and len(found.data) < found.size <= MAX_METADATA_BYTES:
+        found = store.read(key, 0, MAX_METADATA_BYTES)
+    if found is None:
+        return None
+    if found.size > MAX_METADATA_BYTES:
+        raise MetadataError(
+            f"{store}/{key} has {found.size:,} bytes; the limit is {MAX_METADATA_BYTES:,}."
+        )
+    return parse_document(bytes(found.data), f"{store}/{key}"), found.version
+
+
+def find_node(store: Store) -> Document | None:
+    """The document of the array or group at the top of a store. Zarr v3 comes before v2."""
+    try:
+        found = read_document(store, V3_KEY)
+    except StoreError as error:
+        # A bucket that may not be listed answers 403 for a key that it lacks.
+        if error.errno == errno.EACCES and (document := _find_v2(store, error)):
+            return document
+        raise
+    return checked_node(found[0], 3, store) if found else _find_v2(store)
+
+
+def _find_v2(store: Store, refusal: StoreError | None = None) -> Document | None:
+    def look(key: str) -> Document | None:
+        try:
+            found = read_document(store, key)
+        except StoreError as error:
+            if not refusal or error.errno != refusal.errno:
+                raise
+            return None
+        return found[0] if found else None
+
+    for key in (V2_ARRAY_KEY, V2_GROUP_KEY):
+        if (document := look(key)) is not None:
+            return checked_node(document | {"attributes": look(V2_ATTRIBUTES_KEY) or {}}, 2, store)
+    return None
+
+
+def checked_node(document: Document, zarr_format: int, store: Store) -> Document:
+    is_typed = document.get("node_type") in ("array", "group")
+    if zarr_format == 3 and not (document.get("zarr_format") == 3 and is_typed):
+        raise MetadataError(
+            f"{store}/{V3_KEY} needs a zarr_format of 3 and a node_type of 'array' or 'group'."
+        )
+    if document.get("zarr_format") != zarr_format:
+        raise MetadataError(f"{store}: its Zarr v2 metadata needs a zarr_format of 2.")
+    if not isinstance(document.get("attributes") or {}, dict):
+        raise MetadataError(f"{store}: the attributes are not a JSON object.")
+    return document
+
+
+def read_node(store: Store) -> Document:
+    if (document := find_node(store)) is not None:
+        return document
+    if store.stat(JOURNAL_KEY):
+        raise NotFoundError(f"{store} is unfinished. Run its job again with resume or overwrite.")
+    raise NotFoundError(f"There is no Zarr array or group at {store}: it has no {V3_KEY}.")
+
+
+def read_catalog(store: Store, group: Document) -> Catalog | None:
+    """A group's consolidated metadata, if it has any."""
+    if group["zarr_format"] == 3:
+        return v3_catalog(group, str(store))
+    found = read_document(store, V2_CONSOLIDATED_KEY)
+    return v2_catalog(found[0], str(store)) if found else None
+
+
+def member_names(store: Store) -> list[str]:
+    """The names in a group's store that may be arrays or groups."""
+    return sorted(n for n in store.names() if n not in METADATA_KEYS and not is_stray(n))
+
+
+def find_members(store: Store) -> dict[str, Document]:
+    """The documents of a group's members, read from the members themselves."""
+    found: dict[str, Document | None] = dict.fromkeys(member_names(store))
+
+    def find(name: str) -> None:
+        found[name] = find_node(store.child(name))
+
+    run_all(find, list(found), store.concurrency)
+    return {name: document for name, document in found.items() if document is not None}
+
+
+def walk_nodes(store: Store, document: Document) -> Iterator[Node]:
+    """A node and all below it, parents first, by listing and never by consolidated metadata."""
+    waiting = [(Node("", store, document), frozenset[str]())]
+    while waiting:
+        node, above = waiting.pop()
+        if str(node.store) in above:  # A link leads back up.
+            continue
+        yield node
+        if not is_array(node.document):
+            for name, member in reversed(find_members(node.store).items()):
+                child = Node(f"{node.path}/{name}".lstrip("/"), node.store.child(name), member)
+                waiting.append((child, above | {str(node.store)}))
+
+
+def publish_node(store: Store, document: Document) -> None:
+    """Store a node's document, whatever was there. A job ends with this, for its root last."""
+    store.put(V3_KEY, [dump_document(document)])
+    _tell_groups_above(store)
+
+
+def update_node(store: Store, change: Callable[[Document], Document]) -> Document:
+    """Replace the current document by `change` of it, losing no other writer's change."""
+
+    def step(commit: Commit) -> Document:
+        if (found := read_document(store, V3_KEY)) is None:
+            read_node(store)
+            raise ReadOnlyError(f"{store} is Zarr v2, which shardwise only reads.")
+        document = change(found[0])
+        commit([dump_document(document)], found[1])
+        return document
+
+    document = store.update(V3_KEY, step)
+    _tell_groups_above(store)
+    return document
+
+
+def create_node(store: Store, document: Document) -> Document | None:
+    """Store a new document. If one is there, leave it and return it."""
+    data = dump_document(document)
+
+    def step(commit: Commit) -> Document | None:
+        if (existing := find_node(store)) is None:
+            commit([data], None)
+        return existing
+
+    if (existing := store.update(V3_KEY, step)) is None:
+        _tell_groups_above(store)
+    return existing
+
+
+def withdraw_node(store: Store) -> None:
+    """Delete a node's document, so that it no longer opens."""
+    was_v2 = store.stat(V2_ARRAY_KEY) or store.stat(V2_GROUP_KEY)
+    for key in NODE_KEYS:
+        store.put(key, None)
+    _tell_groups_above(store)
+    for group, _, path in _groups_above(store, V2_GROUP_KEY) if was_v2 else ():
+        if group.stat(V2_CONSOLIDATED_KEY):
+            group.update(V2_CONSOLIDATED_KEY, functools.partial(_drop_from_v2, group, path))
+
+
+def _groups_above(store: Store, key: str) -> Iterator[tuple[Store, Document, str]]:
+    """Each enclosing group, with the path from it to `store`."""
+    group = store.parent()
+    while group is not None:
+        try:
+            found = read_document(group, key)
+        except MetadataError:
+            return
+        except StoreError as error:
+            # A writer's rights may end at its own folder or prefix.
+            if error.errno in _FORBIDDEN:
+                return
+            raise
+        if found is None or is_array(found[0]):
+            return
+        yield group, found[0], str(store).removeprefix(str(group)).strip("/")
+        group = group.parent()
+
+
+def _tell_groups_above(store: Store) -> None:
+    for group, document, path in _groups_above(store, V3_KEY):
+        try:
+            if v3_catalog(document, str(group)) is not None:
+                group.update(V3_KEY, functools.partial(_renew_in_v3, group, path))
+        except (MetadataError, StoreError) as error:
+            if isinstance(error, StoreError) and error.errno not in _FORBIDDEN:
+                raise
+            # Failing could not undo the change, and would leave an append without its values.
+            warnings.warn(
+                f"The consolidated metadata of {group} is now out of date for {path!r}, and "
+                f"cannot be renewed. {error}",
+                stacklevel=2,
+            )
+
+
+def _renew_in_v3(group: Store, path: str, commit: Commit) -> None:
+    """The node is read within the group's update, so of racing writers the last has the newest."""
+    found = read_document(group, V3_KEY)
+    if found is None or (catalog := v3_catalog(found[0], str(group))) is None:
+        return
+    steps = itertools.accumulate(path.split("/"), "{}/{}".format)
+    top = next((step for step in steps if step not in catalog), path)
+    document = find_node(store := group.child(top))
+    if document is None:
+        renewed = without(catalog, top)
+    elif top in catalog:
+        renewed = catalog | {top: document}
+    else:
+        nodes = (n for n in walk_nodes(store, document) if n.document["zarr_format"] == 3)
+        renewed = catalog | {f"{top}/{n.path}".rstrip("/"): n.document for n in nodes}
+    commit([dump_document(with_catalog(found[0], renewed))], found[1])
+
+
+def _drop_from_v2(group: Store, path: str, commit: Commit) -> None:
+    if found := read_document(group, V2_CONSOLIDATED_KEY):
+        document, version = found
+        v2_catalog(document, str(group))
+        commit(
+            [dump_document(document | {"metadata": without(document["metadata"], path)})], version
+        )

@@ -1,0 +1,1 @@
+"""OME-Zarr images: their metadata, their levels, and plates of them."""

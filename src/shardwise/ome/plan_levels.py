@@ -1,0 +1,276 @@
+"""Which levels an image gets, and what its metadata says of them. Nothing is written here."""
+
+import copy
+import functools
+import itertools
+import math
+import re
+import warnings
+from collections.abc import Container, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from posixpath import basename, dirname, join, normpath
+from typing import Literal, SupportsIndex
+
+from shardwise.copying.dataset import ArrayNode, Dataset, DerivedNode
+from shardwise.errors import ArgumentError, ExistsError, MetadataError
+from shardwise.format.axes import PerAxis, per_axis
+from shardwise.format.documents import Document
+from shardwise.format.geometry import Shape, grid_shape
+from shardwise.ome import metadata as ome
+from shardwise.ome.downsample import Coarsened, Method
+
+Levels = int | Literal["auto"]
+
+_TOP_LENGTH = 512  # With "auto", the last level is no longer than this.
+_MAX_LEVELS = 64
+_MAX_BLOCK_CELLS = 1 << 22
+# Attributes without which a level's numbers would mean something else than the full resolution's.
+_MEANING = ("scale_factor", "add_offset", "units", "_FillValue", "missing_value")
+
+
+def with_levels(dataset: Dataset, levels: Levels | None, coarsen: PerAxis = 2) -> Dataset:
+    """Replace the coarser levels of every image and label. A bare array becomes an image."""
+    if levels is None:
+        return dataset
+    check_levels(levels)
+    if "" in dataset.arrays:
+        dataset = _array_as_image(dataset)
+    images = {
+        path: image
+        for path, attributes in sorted(dataset.groups.items())
+        if "ome" in attributes and (image := ome.read_image(attributes, path))
+    }
+    if not images:
+        raise ArgumentError(
+            "levels need an array or OME-Zarr images, and the source is a group with neither. "
+            "Name one array in it."
+        )
+    _check_axis_names(coarsen, images)
+    result = Dataset(dict(dataset.arrays), dict(dataset.groups), {}, dataset.files, dataset.places)
+    for path, image in images.items():
+        # A label follows its image, though it often lacks the image's channel axis.
+        owner = _owner(path, images)
+        by_name = _factors_by_name(coarsen, images[owner].names)
+        largest = _lengths(dataset, owner, images[owner], images[owner].levels[0])
+        count = _count(levels, largest, by_name)
+        is_label = owner != path or ome.is_label(dataset.groups[path])
+        _replace_levels(result, path, image, [by_name] * (count - 1), is_label)
+    return result
+
+
+def with_label_levels(dataset: Dataset) -> Dataset:
+    """A label needs as many levels as its image. Those that it lacks follow from its last one."""
+    result = replace(dataset, groups=dict(dataset.groups), derived={})
+    for path, attributes in dataset.groups.items():
+        owner = _owner(path, dataset.groups)
+        # Metadata that is past mending stays as it is.
+        with suppress(MetadataError, ArgumentError, ExistsError):
+            if owner != path and ome.ome_of(attributes).get("version") == ome.VERSION:
+                _continue_label(result, path, ome.read_image(dataset.groups[owner], owner))
+    if labels := sorted(p for p in result.groups if result.groups[p] is not dataset.groups[p]):
+        more = f" and {len(labels) - 1} more" if len(labels) > 1 else ""
+        warnings.warn(
+            f"{join(str(dataset.places[0]), labels[0])}{more}: the label has fewer levels than "
+            "its image, so a conversion adds the others.",
+            stacklevel=2,
+        )
+    return result
+
+
+def check_levels(levels: Levels) -> None:
+    is_count = isinstance(levels, SupportsIndex) and 1 <= int(levels) <= _MAX_LEVELS
+    if not is_count and levels != "auto":
+        raise ArgumentError(
+            f"levels is {levels!r}; expected 'auto' or a number from 1 to {_MAX_LEVELS}, "
+            "which counts the full resolution too."
+        )
+
+
+def level_factors(image: ome.Image) -> list[dict[str, int]]:
+    """For each level after the first, the axes along which it is coarser than the one before."""
+    return [
+        {
+            name: round(coarse / fine)
+            for name, fine, coarse in zip(image.names, before.scale, level.scale, strict=True)
+            if coarse > fine > 0
+        }
+        for before, level in itertools.pairwise(image.levels)
+    ]
+
+
+def image_axes(node: ArrayNode, where: str) -> tuple[Document, ...]:
+    """OME's axes for an array that has none, by its dimension names or else by its rank."""
+    rank = len(node.cells.shape)
+    if not 2 <= rank <= len(ome.AXIS_ORDER):
+        raise ArgumentError(f"{where} has {rank} axes, and an OME-Zarr image has 2 to 5.")
+    given = node.dimension_names or (None,) * rank
+    usual = ome.AXIS_ORDER[-rank:]
+    axes = [ome.new_axis(name or default) for name, default in zip(given, usual, strict=True)]
+    for number, axis in enumerate(axes):
+        # A name that tells nothing, such as "class" or "lat", is taken by its place.
+        later = [other.get("type") for other in axes[number + 1 :]]
+        is_space = number >= rank - 2 or (number == rank - 3 and "channel" in _types(axes[:number]))
+        axis.setdefault(
+            "type", "space" if is_space else "time" if "channel" in later else "channel"
+        )
+    names = [axis["name"] for axis in axes]
+    if len(set(names)) < rank or not re.fullmatch(
+        "(time)?(channel)?(space){2,3}", "".join(_types(axes))
+    ):
+        raise ArgumentError(
+            f"{where} has the axes {tuple(names)}, and OME-Zarr needs them in the order time, "
+            "channel, z, y, x. Write the array in that order."
+        )
+    return tuple(axes)
+
+
+def new_image(axes: tuple[Document, ...], name: str) -> Document:
+    """The OME keys of an image whose one level is the array `name`."""
+    return ome.dump_image(ome.Image(axes, (ome.Level(name, (1.0,) * len(axes), ()),)))
+
+
+def _types(axes: list[Document]) -> list[str]:
+    return [axis["type"] for axis in axes]
+
+
+def _array_as_image(dataset: Dataset) -> Dataset:
+    node = dataset.arrays[""]
+    axes = image_axes(node, str(dataset.places[0]))
+    return replace(
+        dataset,
+        arrays={"0": replace(node, dimension_names=tuple(axis["name"] for axis in axes))},
+        groups={"": {"ome": new_image(axes, "0")}},
+        files={join("0", path): file for path, file in dataset.files.items()},
+    )
+
+
+def _owner(path: str, images: Container[str]) -> str:
+    """The image that a label belongs to. Any other image is its own owner."""
+    folder = dirname(path)
+    return dirname(folder) if basename(folder) == "labels" and dirname(folder) in images else path
+
+
+def _lengths(dataset: Dataset, path: str, image: ome.Image, level: ome.Level) -> dict[str, int]:
+    node = dataset.arrays.get(_level_path(path, level))
+    if node is None or len(node.cells.shape) != len(image.axes):
+        raise MetadataError(
+            f"{join(str(dataset.places[0]), path)}: the level {level.path!r} is no array "
+            f"with the axes {image.names}."
+        )
+    return dict(zip(image.names, node.cells.shape, strict=True))
+
+
+def _level_path(path: str, level: ome.Level) -> str:
+    return normpath(join(path, level.path))
+
+
+def _check_axis_names(coarsen: PerAxis, images: Mapping[str, ome.Image]) -> None:
+    known = dict.fromkeys(name for image in images.values() for name in image.names)
+    for axis in coarsen if isinstance(coarsen, Mapping) else ():
+        if isinstance(axis, str) and axis not in known:
+            raise ArgumentError(f"coarsen: there is no axis {axis!r}; the axes are {tuple(known)}.")
+
+
+def _factors_by_name(coarsen: PerAxis, names: tuple[str, ...]) -> dict[str, int]:
+    if isinstance(coarsen, SupportsIndex):
+        coarsen = dict.fromkeys(names[-2:], coarsen)
+    elif isinstance(coarsen, Mapping):
+        coarsen = {
+            axis: n for axis, n in coarsen.items() if axis in names or not isinstance(axis, str)
+        }
+    factors = per_axis(coarsen, len(names), names, "coarsen")
+    return {name: n for name, n in zip(names, factors, strict=True) if n and n > 1}
+
+
+def _count(levels: Levels, lengths: dict[str, int], factors: dict[str, int]) -> int:
+    if not factors and levels != 1:
+        raise ArgumentError("coarsen needs a factor of at least 2 along some axis of each image.")
+    if levels != "auto":
+        return int(levels)
+    count = 1
+    while any(lengths[name] > _TOP_LENGTH * f ** (count - 1) for name, f in factors.items()):
+        count += 1
+    return count
+
+
+def _replace_levels(
+    dataset: Dataset, path: str, image: ome.Image, steps: list[dict[str, int]], is_label: bool
+) -> None:
+    attributes = copy.deepcopy(dataset.groups[path])
+    multiscale, *others = ome.multiscales_of(attributes)
+    shared = {name for other in others for name in ome.level_paths(other)}
+    for old in set(ome.level_paths(multiscale)[1:]) - shared:
+        dataset.arrays.pop(normpath(join(path, old)), None)
+    del multiscale["datasets"][1:]
+    method = _add_levels(dataset, path, image, multiscale, steps, is_label)
+    multiscale.pop("metadata", None)  # It tells how the old levels were made.
+    multiscale |= {"type": method} if steps else {}
+    dataset.groups[path] = attributes
+
+
+def _continue_label(dataset: Dataset, path: str, image: ome.Image | None) -> None:
+    label = ome.read_image(dataset.groups[path], path)
+    if image and label and len(label.levels) < len(image.levels):
+        attributes = copy.deepcopy(dataset.groups[path])
+        steps = level_factors(image)[len(label.levels) - 1 :]
+        _add_levels(dataset, path, label, ome.multiscales_of(attributes)[0], steps, True)
+        dataset.groups[path] = attributes
+
+
+def _add_levels(
+    dataset: Dataset,
+    path: str,
+    image: ome.Image,
+    multiscale: Document,
+    steps: list[dict[str, int]],
+    is_label: bool,
+) -> Method:
+    """After the last level that `multiscale` lists, one for each of the `steps`' factors."""
+    where, levels = join(str(dataset.places[0]), path), multiscale["datasets"]
+    level = ome.read_level(levels[-1], len(image.axes))
+    parent, shape = _level_path(path, level), tuple(_lengths(dataset, path, image, level).values())
+    method, derived = _method(dataset.arrays[parent], is_label, where), {}
+    meaning = {key: v for key, v in dataset.arrays[parent].attributes.items() if key in _MEANING}
+    for number, by_name in enumerate(steps, len(levels)):
+        factors = _factors(image, shape, by_name, where)
+        level = level.coarsened(_level_name(image.levels[0].path, number), factors)
+        shape, new = grid_shape(shape, factors), _level_path(path, level)
+        if new in dataset.arrays or new in dataset.groups or new in dataset.files:
+            raise ExistsError(
+                f"{where}: {level.path!r} is in the way of level {number}. Rename it."
+            )
+        derive = functools.partial(Coarsened, factors=factors, method=method)
+        derived[new], parent = DerivedNode(parent, shape, derive, meaning), new
+        levels.append(ome.dump_level(level, like=levels[0]))
+    dataset.derived.update(derived)
+    return method
+
+
+def _method(node: ArrayNode, is_label: bool, where: str) -> Method:
+    dtype = node.cells.dtype
+    if dtype.kind not in "biufc":
+        raise ArgumentError(f"{where}: levels need numbers, and the image holds {dtype}.")
+    return "mode" if is_label or dtype.kind == "b" else "mean"
+
+
+def _factors(image: ome.Image, shape: Shape, by_name: dict[str, int], where: str) -> Shape:
+    """An axis that is down to one cell keeps its scale."""
+    factors = tuple(
+        by_name.get(name, 1) if n > 1 else 1 for name, n in zip(image.names, shape, strict=True)
+    )
+    for axis, factor in zip(image.axes, factors, strict=True):
+        if factor > 1 and axis.get("type") == "channel":
+            raise ArgumentError(f"coarsen: {axis['name']!r} counts channels, so its factor is 1.")
+    if (cells := math.prod(map(min, factors, shape))) > _MAX_BLOCK_CELLS:
+        raise ArgumentError(
+            f"coarsen: one cell of {where} would stand for {cells:,} of the level before; the "
+            f"limit is {_MAX_BLOCK_CELLS:,}. Use smaller factors and more levels."
+        )
+    return factors
+
+
+def _level_name(first: str, number: int) -> str:
+    """After "0" comes "1", and after "s0" "s1"."""
+    counted = re.fullmatch(r"([^\d/]*)(\d+)", first)
+    return f"{counted[1]}{int(counted[2]) + number}" if counted else str(number)

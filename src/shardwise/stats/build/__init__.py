@@ -1,0 +1,1 @@
+"""Build statistics, and keep them current."""

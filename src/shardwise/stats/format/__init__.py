@@ -1,0 +1,1 @@
+"""How statistics are stored. `docs/stats-format.md` defines it."""

@@ -1,0 +1,83 @@
+"""What each shard of the data was when it was summarised: its version, and a hash of its bytes."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from shardwise.engine.shards import Shard
+from shardwise.engine.stored_array import StoredArray
+from shardwise.format.geometry import ravel
+from shardwise.format.selection import Indices
+from shardwise.stores.base import Entry
+from shardwise.threads import run_all, stop_if_cancelled
+
+Digests = NDArray[np.uint64]
+
+# Neither is ever a digest. The first is also what a lost file of digests reads as.
+UNKNOWN, ABSENT = 0, 1
+
+# A request that lists a thousand keys costs about as much as this many for one key each.
+_LISTING_COST = 10
+_FILE_STEP = 512 << 10
+_REQUEST_STEP = 16 << 20
+
+
+def current_versions(stored: StoredArray, coords: Sequence[Indices] | None = None) -> Digests:
+    """Of the shards at a product of coordinates, or of all."""
+    store, grid = stored.store, stored.geometry.shard_grid
+    coords = [np.arange(n) for n in grid] if coords is None else coords
+    count, total = math.prod(map(len, coords)), math.prod(grid)
+    if store.can_list and not store.has_files and count >= _LISTING_COST * (1 + total // 1000):
+        listed = np.full(total, ABSENT, np.uint64)
+        for number, entry in stored.stored_shards():
+            listed[number] = _version(entry)
+        return listed.reshape(grid)[np.ix_(*coords)]
+
+    versions = np.empty(count, np.uint64)
+
+    def look_up(task: tuple[int, tuple[int, ...]]) -> None:
+        versions[task[0]] = _version(store.stat(stored.metadata.shard_key(ravel(task[1], grid))))
+
+    shards = itertools.product(*(along.tolist() for along in coords))
+    run_all(look_up, enumerate(shards), min(count, store.concurrency))
+    return versions.reshape([len(along) for along in coords])
+
+
+def _version(entry: Entry | None) -> int:
+    if entry is None:
+        return ABSENT
+    if not entry.stamp:  # The size alone would let most changes pass.
+        return UNKNOWN
+    return xxhash.xxh3_64_intdigest(f"{entry.size} {entry.stamp}".encode()) | 2
+
+
+def differ(recorded: Digests, current: Digests) -> NDArray[np.bool_]:
+    return (recorded != current) | (recorded == UNKNOWN)  # type: ignore[no-any-return]
+
+
+def content_hash(stored: StoredArray, number: int) -> int:
+    """Read a shard in steps. Whoever records this must see that its version did not change."""
+    store, key = stored.store, stored.metadata.shard_key(number)
+    digest, done = xxhash.xxh3_64(), 0
+    file = store.open(key) if store.has_files else None
+    step = _FILE_STEP if file else _REQUEST_STEP
+    while True:
+        stop_if_cancelled()
+        if file:
+            data, size = file.read(done, done + step), file.size
+        elif found := store.read(key, done, done + step):
+            data, size = found.data, found.size
+        else:
+            return ABSENT
+        digest.update(data)
+        done += step
+        if done >= size:
+            return digest.intdigest() | 2
+
+
+def fetched_hash(shard: Shard | None) -> int:
+    return ABSENT if shard is None else xxhash.xxh3_64_intdigest(shard.data or b"") | 2

@@ -1,0 +1,90 @@
+"""Cover ranges of blocks with few nodes of a tree, and add those up."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwise.format.selection import Indices
+from shardwise.stats.format.manifest import FAN_OUT, AxisSet, Level
+from shardwise.stats.format.stats_group import StatsGroup
+from shardwise.stats.query.scan import Step, piece_cells
+from shardwise.stats.reductions import PLAIN, WEIGHTED, Fields, Partial, merge_groups
+from shardwise.stats.regions import Piece, Region, Runs, count_chunks, piece_shape, pieces
+
+_UNWEIGHTED = dict(zip(WEIGHTED, PLAIN, strict=True))
+
+
+@dataclass(frozen=True)
+class Tree:
+    """The nodes of one set of axes."""
+
+    group: StatsGroup
+    axes: AxisSet
+
+    def offers(self, fields: Fields) -> bool:
+        return set(self._stored(fields)) <= set(self.group.manifest.fields(self.axes))
+
+    def inner(self, axis: int, runs: Runs) -> tuple[Indices, Indices]:
+        size, length = self.group.manifest.block[axis], self.group.manifest.shape[axis]
+        stops = np.where(runs.stops == length, length, runs.stops // size * size)
+        return -(-runs.starts // size) * size, stops
+
+    def nbytes(self, region: Region, fields: Fields) -> int:
+        total = 0
+        for level, nodes in self._cover(region):
+            chunks = self.group.nodes(level).geometry.chunks[1:]
+            total += count_chunks(nodes, chunks) * math.prod(chunks)
+        return 8 * len(fields) * total
+
+    def steps(self, region: Region, fields: Fields) -> Iterator[Step]:
+        for level, nodes in self._cover(region):
+            yield from self.node_steps(level, nodes, fields)
+
+    def node_steps(self, level: Level, nodes: Region, fields: Fields) -> Iterator[Step]:
+        chunks = self.group.nodes(level).geometry.chunks[1:]
+        cells = piece_cells(self.group.store) // (2 * len(fields))
+        for piece in pieces(nodes, piece_shape(nodes, chunks, cells)):
+            yield Step(piece, functools.partial(self._merge, level, piece, fields))
+
+    def _merge(self, level: Level, piece: Piece, fields: Fields) -> Partial:
+        stored, cells = self._stored(fields), [part.cells for part in piece]
+        part = self.group.read_nodes(level, cells, stored)
+        part = merge_groups(
+            part, [p.edges if n in self.axes else None for n, p in enumerate(piece)]
+        )
+        if stored != tuple(fields):
+            weights = self.group.weights.of(cells)
+            with np.errstate(all="ignore"):
+                part = {name: part[_UNWEIGHTED[name]] * weights for name in fields}
+        return merge_groups(
+            part, [None if n in self.axes else p.edges for n, p in enumerate(piece)]
+        )
+
+    def _stored(self, fields: Fields) -> tuple[str, ...]:
+        """Weights that are constant within each node can be applied afterwards."""
+        if self.group.manifest.is_weighted(self.axes):
+            return tuple(fields)
+        return tuple(_UNWEIGHTED.get(name, name) for name in fields)
+
+    def _cover(self, region: Region) -> Iterator[tuple[Level, Region]]:
+        covers = (dict(cover(region[a], self.group.manifest.block[a])) for a in self.axes)
+        for choice in itertools.product(*(by_height.items() for by_height in covers)):
+            heights, runs = zip(*choice, strict=True)
+            nodes = dict(enumerate(region)) | dict(zip(self.axes, runs, strict=True))
+            yield Level(self.axes, heights), tuple(nodes.values())
+
+
+def cover(runs: Runs, block: int) -> Iterator[tuple[int, Runs]]:
+    """By height, the nodes that make up runs of whole blocks: fewer than FAN_OUT at each end."""
+    nodes = Runs(runs.starts // block, -(-runs.stops // block), runs.places, False)
+    for height in itertools.count():
+        if not len(nodes.starts):
+            return
+        starts, stops = -(-nodes.starts // FAN_OUT), nodes.stops // FAN_OUT
+        if len((ends := nodes.without(starts * FAN_OUT, stops * FAN_OUT)).starts):
+            yield height, ends
+        nodes = Runs.of(starts, stops, nodes.places, False)

@@ -1,0 +1,1 @@
+"""NASA's accumulation groups (ZEP 5)."""

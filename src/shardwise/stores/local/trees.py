@@ -1,0 +1,27 @@
+"""Whole trees: removing one, and moving one where the store is a folder."""
+
+import os
+from contextlib import suppress
+
+from shardwise.stores.base import Store
+from shardwise.stores.local.store import LocalStore
+
+
+def remove_tree(store: Store) -> None:
+    store.clear(keep="")
+    if isinstance(store, LocalStore):
+        with suppress(FileNotFoundError):
+            os.rmdir(store.root)
+
+
+def can_move(store: Store) -> bool:
+    """Whether this is a folder that we may rename."""
+    if not isinstance(store, LocalStore) or os.path.ismount(store.root):
+        return False
+    return os.access(os.path.dirname(store.root), os.W_OK)
+
+
+def move_tree(source: Store, target: Store) -> None:
+    """Rename a folder, in one step."""
+    os.makedirs(os.path.dirname(str(target)), exist_ok=True)
+    os.rename(str(source), str(target))

@@ -1,0 +1,270 @@
+"""zarr-python's stores: the folder, archive or bucket behind one, or else its own methods."""
+
+import functools
+import hashlib
+import os
+import re
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from zarr import storage
+from zarr.abc.store import RangeByteRequest
+from zarr.core.buffer import default_buffer_prototype
+from zarr.core.sync import sync
+from zarr.storage import MemoryStore, ObjectStore, WrapperStore
+
+from shardwise.errors import ArgumentError, ReadOnlyError, StoreError
+from shardwise.stores import open_store
+from shardwise.stores.base import (
+    ANY_VERSION,
+    Access,
+    Commit,
+    Conflict,
+    Entry,
+    Fetched,
+    Part,
+    Store,
+    Version,
+    clean_path,
+)
+from shardwise.stores.local.files import FileRange
+
+T = TypeVar("T")
+
+# The keys that threads of this process are changing.
+_held: set[str] = set()
+_released = threading.Condition()
+
+
+class _Seen(NamedTuple):
+    """Stands in for a version: what was read of a value, which for a shard is its index."""
+
+    start: int
+    stop: int | None
+    size: int
+    digest: bytes
+
+
+class ZarrAdapter(Store):
+    concurrency = 8
+
+    def __init__(self, store: Any, path: str, access: Access) -> None:
+        self._store, self._path, self.access = store, clean_path(path), access
+        self._inner, self.can_list = store, store.supports_listing
+        while isinstance(self._inner, WrapperStore):
+            self._inner = self._inner._store
+        backend = self._inner.store if isinstance(self._inner, ObjectStore) else self._inner
+        self._in_memory = (
+            isinstance(backend, MemoryStore) or type(backend).__name__ == "MemoryStore"
+        )
+        self._owner = os.getpid()
+        if access.write and access.locking and not self._in_memory:
+            raise ArgumentError(
+                f"{self} offers neither locks nor conditional writes, so writers could erase each "
+                "other's chunks. Pass its path or URL instead, or, if no two processes ever share "
+                "a shard, pass locking=False."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_owner": None}
+
+    def __str__(self) -> str:
+        inner = self._inner
+        name = f"obstore-{id(inner.store)}" if isinstance(inner, ObjectStore) else str(inner)
+        without_secrets = re.sub(r"(?<=://)[^/]*@|\?[^)>]*", "", name)
+        return f"{without_secrets}/{self._path}".rstrip("/")
+
+    def child(self, path: str) -> "ZarrAdapter":
+        return self._at(self._inside(clean_path(path)))
+
+    def parent(self) -> "ZarrAdapter | None":
+        return self._at(self._path.rpartition("/")[0]) if self._path else None
+
+    def read(
+        self, key: str, start: int = 0, stop: int | None = None, version: Version = ANY_VERSION
+    ) -> Fetched | None:
+        found = self._run(key, self._get(key, start, stop))
+        if version is not ANY_VERSION:
+            self._expect(key, version)
+        return found
+
+    def stat(self, key: str) -> Entry | None:
+        size = self._run(key, self._size(key))
+        return None if size is None else Entry(key, size, "")
+
+    def entries(self) -> Iterator[Entry]:
+        prefix = f"{self._path}/".lstrip("/")
+        keys = self._run("", _collect(self._store.list_prefix, prefix))
+        return filter(
+            None, (self.stat(k.removeprefix(prefix)) for k in keys if k.startswith(prefix))
+        )
+
+    def names(self) -> list[str]:
+        return self._run("", _collect(self._store.list_dir, self._path))
+
+    def check_writable(self) -> None:
+        super().check_writable()
+        if self._in_memory and self._owner != os.getpid():
+            raise ReadOnlyError(f"{self} is a copy of a store in memory; a write would be lost.")
+
+    @contextmanager
+    def transaction(self, key: str) -> Iterator[Commit]:
+        name = f"{self}/{key}"
+        with _released:
+            _released.wait_for(lambda: name not in _held)
+            _held.add(name)
+        try:
+            yield functools.partial(self._commit, key)
+        finally:
+            with _released:
+                _held.discard(name)
+                _released.notify_all()
+
+    def _commit(self, key: str, parts: Iterable[Part] | None, expected: Version) -> None:
+        value = bytearray()
+        for part in parts or ():
+            value += b"".join(part.pieces()) if isinstance(part, FileRange) else part
+        if expected is not ANY_VERSION:
+            self._expect(key, expected)
+        if parts is not None:
+            buffer = default_buffer_prototype().buffer.from_bytes(bytes(value))
+            self._run(key, self._store.set(self._inside(key), buffer))
+        elif self.stat(key):
+            self._run(key, self._store.delete(self._inside(key)))
+
+    def _expect(self, key: str, version: Version) -> None:
+        start, stop = (version.start, version.stop) if isinstance(version, _Seen) else (0, 0)
+        found = self.read(key, start, stop)
+        if (found and found.version) != version:
+            raise Conflict
+
+    async def _get(self, key: str, start: int, stop: int | None) -> Fetched | None:
+        """A value that changes size between two requests is fetched again, whole."""
+        name, prototype = self._inside(key), default_buffer_prototype()
+        data, size = memoryview(b""), None
+        if (start, stop) != (0, None):
+            if (size := await self._size(key)) is None:
+                return None
+            wanted = range(size)[start:stop]
+            if 0 < len(wanted) < size:
+                request = RangeByteRequest(wanted.start, wanted.stop)
+                if (part := await self._store.get(name, prototype, request)) is not None:
+                    data = memoryview(part.as_numpy_array()).cast("B")
+            if len(data) != len(wanted) or (wanted and size != await self._size(key)):
+                size = None
+        if size is None:
+            if (whole := await self._store.get(name, prototype)) is None:
+                return None
+            data, size = memoryview(whole.as_numpy_array()).cast("B")[start:stop], len(whole)
+        return Fetched(data, size, _Seen(start, stop, size, hashlib.sha1(data).digest()))
+
+    async def _size(self, key: str) -> int | None:
+        try:
+            return int(await self._store.getsize(self._inside(key)))
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, KeyError):
+            return None
+
+    def _run(self, key: str, request: Coroutine[Any, Any, T]) -> T:
+        try:
+            # A store's connections belong to the event loop that zarr-python runs.
+            return sync(request)
+        except Exception as error:  # Each store has its own kinds, and may quote a signed URL.
+            text = re.sub(r"(?<=://)[^/\s]*@|\?\S+", "", str(error))
+            raise StoreError(f"{self}/{key}: {type(error).__name__}: {text}") from None
+
+    def _at(self, path: str) -> "ZarrAdapter":
+        moved = ZarrAdapter(self._store, path, self.access)
+        moved._owner = self._owner
+        return moved
+
+    def _inside(self, key: str) -> str:
+        return f"{self._path}/{key}".strip("/")
+
+
+async def _collect(listing: Callable[[str], AsyncIterator[str]], prefix: str) -> list[str]:
+    return [name async for name in listing(prefix)]
+
+
+def _forget_held_keys() -> None:
+    global _released
+    _released = threading.Condition()
+    _held.clear()
+
+
+os.register_at_fork(after_in_child=_forget_held_keys)
+
+
+# The options of s3fs that obstore has too. Any other changes what a request means.
+_S3FS_OPTIONS = {
+    "anon": "skip_signature",
+    "key": "access_key_id",
+    "secret": "secret_access_key",
+    "token": "session_token",
+    "endpoint_url": "endpoint",
+    "region_name": "region",
+}
+
+
+class Place(NamedTuple):
+    location: str
+    storage_options: dict[str, Any] | None = None
+
+    def open(self, path: str, access: Access) -> Store:
+        if "://" in self.location:
+            return open_store(self.location, access, self.storage_options).child(path)
+        # An archive opened at its top would skip a folder that wraps everything, and `path` too.
+        return open_store(f"{self.location}/{clean_path(path)}", access)
+
+
+def native_place(store: Any, *, writing: bool) -> Place | None:
+    """None for any other store. A subclass or a wrapper may change the bytes, so it is other."""
+    kind = type(store)
+    if kind is storage.LocalStore:
+        return Place(_absolute(store.root))
+    if kind is storage.ZipStore and store.read_only and store.path:
+        return Place(_absolute(store.path))
+    if kind is storage.ObjectStore:
+        return _obstore_place(store.store)
+    if kind is storage.FsspecStore:
+        files = getattr(store.fs, "sync_fs", store.fs)
+        if type(files).__name__ == "LocalFileSystem":
+            return Place(_absolute(store.path.removeprefix("file://")))
+        # s3fs finds credentials in more places than obstore, so reading stays with it.
+        if type(files).__name__ == "S3FileSystem" and writing:
+            return _s3fs_place(files.storage_options, store.path)
+    return None
+
+
+def _absolute(path: str | Path) -> str:
+    """`abspath` would shorten `link/../x` by its text, where the system follows the link."""
+    return str(Path(path).absolute())
+
+
+def _obstore_place(store: Any) -> Place | None:
+    kind = type(store).__name__
+    if kind == "LocalStore":
+        return Place(_absolute(store.prefix or "/"))
+    options = {**(getattr(store, "client_options", None) or {})}
+    options |= getattr(store, "retry_config", None) or {}
+    if provider := getattr(store, "credential_provider", None):
+        options["credential_provider"] = provider
+    if kind == "HTTPStore":
+        return Place(store.url, options)
+    scheme = {"S3Store": "s3", "GCSStore": "gs", "AzureStore": "az"}.get(kind)
+    if scheme is None:
+        return None
+    config = dict(store.config)
+    bucket = config.pop("container_name" if scheme == "az" else "bucket")
+    return Place(f"{scheme}://{bucket}/{store.prefix or ''}", config | options)
+
+
+def _s3fs_place(given: dict[str, Any], path: str) -> Place | None:
+    options = given | given.get("client_kwargs", {})
+    names = options.keys() - {"asynchronous", "client_kwargs"}
+    if not names <= _S3FS_OPTIONS.keys():
+        return None
+    translated = {_S3FS_OPTIONS[name]: options[name] for name in names if options[name]}
+    return Place(f"s3://{path.removeprefix('s3://')}", translated)

@@ -1,0 +1,1 @@
+"""ZIP files, which are read in place."""

@@ -1,0 +1,102 @@
+"""Python threads, for work that waits on storage or spends its time in the kernel."""
+
+import contextvars
+import functools
+import itertools
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# The failures of each `run_all` that this thread is working for, innermost last.
+_failures = contextvars.ContextVar[tuple[list[BaseException], ...]]("failures", default=())
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(256, thread_name_prefix="shardwise")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def run_all(function: Callable[[T], object], items: Iterable[T], workers: int) -> None:
+    """Call `function` on each item, `workers` at a time, and raise the first failure.
+
+    The caller works too, so nested calls cannot deadlock. No call outlives this one.
+    """
+    if isinstance(items, Sized):
+        workers = min(workers, len(items))
+    queue, taking = iter(items), threading.Lock()
+    failures: list[BaseException] = []
+    enclosing = (*_failures.get(), failures)
+
+    def work() -> None:
+        _failures.set(enclosing)
+        try:
+            while True:
+                stop_if_cancelled()
+                with taking:
+                    try:
+                        item = next(queue)
+                    except StopIteration:
+                        return
+                function(item)
+                del item
+        except BaseException as error:
+            failures.append(error)
+
+    # Each works in a copy of the context. Ctrl-C can skip a `finally` that resets the variable,
+    # and every later call in that thread would then count as cancelled.
+    helpers = []
+    try:
+        with suppress(RuntimeError):  # No new threads, as at exit: the caller does it all.
+            for _ in range(workers - 1):
+                helpers.append(_pool().submit(contextvars.copy_context().run, work))
+        contextvars.copy_context().run(work)
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+    except BaseException as error:
+        failures.insert(0, error)
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+    if failures:
+        raise failures[0]
+
+
+def stop_if_cancelled() -> None:
+    """Long tasks call this between steps, so that Ctrl-C or a failure stops every thread."""
+    if any(_failures.get()):
+        raise CancelledError
+
+
+R = TypeVar("R")
+
+
+def prefetched(
+    function: Callable[[T], R], items: Iterable[T], ahead: int
+) -> Generator[R, None, None]:
+    """Like `map`, with the next `ahead` results under way while one is used."""
+    queue = iter(items)
+    pool = ThreadPoolExecutor(ahead, thread_name_prefix="shardwise")
+    try:
+        running = deque(pool.submit(function, item) for item in itertools.islice(queue, ahead))
+        while running:
+            result = running.popleft().result()
+            running.extend(pool.submit(function, item) for item in itertools.islice(queue, 1))
+            yield result
+    finally:
+        # The garbage collector may close this in any thread, even one of the pool's own.
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    queue = iter(items)
+    return iter(lambda: list(itertools.islice(queue, size)), [])

@@ -1,0 +1,211 @@
+"""What a stored hierarchy takes up, node by node, and what is wrong with its layouts."""
+
+import functools
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from shardwise.array import Array, stored_of
+from shardwise.engine.stored_array import StoredArray
+from shardwise.errors import CorruptDataError, MetadataError, NotFoundError
+from shardwise.format.documents import Document, is_array
+from shardwise.format.geometry import box_shape
+from shardwise.format.metadata import ArrayMetadata, parse_array
+from shardwise.format.shard_index import ABSENT
+from shardwise.hierarchy.as_dataset import open_hierarchy
+from shardwise.layout.report import layout_for
+from shardwise.nodes.documents import Node, read_node, walk_nodes
+from shardwise.stores.base import Store
+from shardwise.text import counted, format_size
+from shardwise.threads import run_all
+
+# The compression of an array is judged from the indexes of this many of its shards.
+_SAMPLED_SHARDS = 16
+
+
+@dataclass
+class Usage:
+    """Of one node and all that is below it."""
+
+    node: Node
+    members: list["Usage"] = field(default_factory=list)
+    metadata: ArrayMetadata | None = None  # None for a group, and for an array we cannot read.
+    fault: str | None = None  # Why an array cannot be read, or how it is damaged.
+    files: int = 0
+    folders: int = 0
+    nbytes: int = 0
+    shards: list[int] = field(default_factory=list)  # Those of an array that are stored.
+    shard_bytes: int = 0
+    cell_bytes: float = 0  # What the stored chunks hold, uncompressed.
+
+    @property
+    def is_counted(self) -> bool:
+        return self.node.store.can_list
+
+    @property
+    def ratio(self) -> float | None:
+        return self.cell_bytes / self.shard_bytes if self.cell_bytes else None
+
+    def walk(self) -> Iterator["Usage"]:
+        yield self
+        for member in self.members:
+            yield from member.walk()
+
+
+def survey(store: Store) -> Usage:
+    """This lists every file once, and reads no chunks."""
+    by_path = {node.path: _described(node) for node in _nodes(store)}
+    if store.can_list:
+        _count_files(store, by_path)
+    run_all(_judge_compression, [u for u in by_path.values() if u.shards], store.concurrency)
+    for path, usage in reversed(by_path.items()):  # Members before their groups.
+        if path:
+            group = by_path[_parent(path)]
+            group.members.insert(0, usage)
+            group.files += usage.files
+            group.folders += usage.folders
+            group.nbytes += usage.nbytes
+            group.shard_bytes += usage.shard_bytes
+            group.cell_bytes += usage.cell_bytes
+    return by_path[""]
+
+
+def _nodes(store: Store) -> Iterable[Node]:
+    """Groups before their members."""
+    root = read_node(store)
+    try:
+        return _as_convert_finds(store, root)
+    except (MetadataError, NotFoundError):
+        # One array that is broken or unfinished must not hide the others.
+        if not store.can_list:
+            raise
+        return walk_nodes(store, root)
+
+
+def _as_convert_finds(store: Store, root: Document) -> list[Node]:
+    """Also on a web server, below groups that lack documents, and where chunks are misnamed."""
+    with warnings.catch_warnings(action="ignore"):  # They tell what converting would change.
+        dataset = open_hierarchy(store)
+
+    def node(path: str) -> Node:
+        if path in dataset.arrays:
+            stored = stored_of(cast(Array, dataset.arrays[path].cells))
+            return Node(path, stored.store, stored.metadata.document)
+        group = {"zarr_format": root["zarr_format"], "node_type": "group"}
+        return Node(path, store.child(path) if path else store, group)
+
+    return list(map(node, sorted([*dataset.groups, *dataset.arrays])))
+
+
+def _described(node: Node) -> Usage:
+    if not is_array(node.document):
+        return Usage(node)
+    try:
+        return Usage(node, metadata=parse_array(node.document, str(node.store)))
+    except MetadataError as error:
+        return Usage(node, fault=str(error))
+
+
+def _count_files(store: Store, by_path: dict[str, Usage]) -> None:
+    @functools.cache
+    def owner(folder: str) -> Usage:
+        """Called once for each folder that has a file below it, and so counts those."""
+        above = owner(_parent(folder)) if folder else by_path[""]
+        usage = by_path.get(folder, above)
+        usage.folders += 1
+        return usage
+
+    for key, size, _ in store.entries():
+        usage = owner(_parent(key))
+        usage.files += 1
+        usage.nbytes += size
+        name = key.removeprefix(usage.node.path).lstrip("/")
+        if usage.metadata and (number := usage.metadata.shard_number(name)) is not None:
+            usage.shards.append(number)
+            usage.shard_bytes += size
+
+
+def _judge_compression(usage: Usage) -> None:
+    """Absent chunks do not count, or a sparse array would seem to compress without end."""
+    assert usage.metadata
+    stored = StoredArray(usage.node.store, usage.metadata)
+    geometry = stored.geometry
+    sampled = min(len(usage.shards), _SAMPLED_SHARDS)
+    cells = nbytes = 0
+    for number in np.random.default_rng(0).choice(sorted(usage.shards), sampled, replace=False):
+        try:
+            shard = stored.find_shard(int(number))
+        except CorruptDataError as error:
+            usage.fault = str(error)
+            continue
+        if shard:
+            counts = (shard.index[:, 0] != ABSENT).reshape(geometry.chunks_per_shard)
+            lengths = box_shape(geometry.shard_box(int(number)))
+            for length, chunk in reversed(list(zip(lengths, geometry.chunks, strict=True))):
+                counts = counts @ np.clip(length - chunk * np.arange(counts.shape[-1]), 0, chunk)
+            cells, nbytes = cells + int(counts), nbytes + shard.size
+    if nbytes:
+        usage.cell_bytes = cells * usage.metadata.dtype.itemsize * usage.shard_bytes / nbytes
+
+
+def _parent(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+# Each bound lies well outside what the planner chooses.
+_EXCESS_OF_FILES = 10
+_HUGE_CHUNK_BYTES = 8 << 20
+_TINY_CHUNK_BYTES = 2 << 10
+_FEW_CHUNKS = 64
+_HUGE_INDEX_BYTES = 16 << 20
+
+
+class Problem(NamedTuple):
+    kind: str
+    arrays: list[str]  # Their paths, the largest array first.
+    message: str  # About the first of them.
+
+
+def diagnose(root: Usage) -> list[Problem]:
+    problems: dict[str, Problem] = {}
+    for usage in sorted(root.walk(), key=lambda usage: -usage.nbytes):
+        if usage.metadata:
+            for kind, message in _flaws(usage, usage.metadata):
+                problems.setdefault(kind, Problem(kind, [], message)).arrays.append(usage.node.path)
+    return list(problems.values())
+
+
+def files_when_converted(root: Usage) -> int:
+    """At most, if `convert` is given no options."""
+    return root.files - sum(
+        len(usage.shards) - _planned_shards(usage.metadata)
+        for usage in root.walk()
+        if usage.metadata
+    )
+
+
+def _planned_shards(metadata: ArrayMetadata) -> int:
+    shape, names = metadata.geometry.shape, metadata.dimension_names
+    return layout_for(shape, metadata.dtype, None, None, "local", None, names).geometry.shard_count
+
+
+def _flaws(usage: Usage, metadata: ArrayMetadata) -> Iterator[tuple[str, str]]:
+    geometry, chunk_size = metadata.geometry, format_size(metadata.chunk_nbytes)
+    planned, stored = _planned_shards(metadata), len(usage.shards)
+    if stored and stored >= _EXCESS_OF_FILES * planned:
+        yield (
+            "too many files",
+            f"{counted(stored, 'file')} of about {format_size(usage.shard_bytes / stored)} are "
+            f"slow to copy and to list, and {counted(planned, 'shard')} would do.",
+        )
+    if metadata.chunk_nbytes > _HUGE_CHUNK_BYTES:
+        yield "chunks too large", f"a read of even one cell may fetch and decode {chunk_size}."
+    if metadata.chunk_nbytes < _TINY_CHUNK_BYTES and math.prod(geometry.chunk_grid) > _FEW_CHUNKS:
+        yield "chunks too small", f"chunks of {chunk_size} compress badly and are slow to read."
+    if metadata.index and metadata.index.nbytes > _HUGE_INDEX_BYTES:
+        index_size = format_size(metadata.index.nbytes)
+        yield "index too large", f"the first read of each shard fetches an index of {index_size}."

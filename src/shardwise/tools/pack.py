@@ -1,0 +1,212 @@
+"""A whole hierarchy as one file: a zipped OME-Zarr (RFC-9), or a plain ZIP."""
+
+import json
+import os
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from natsort import natsort_keygen
+
+from shardwise import opening
+from shardwise.errors import ArgumentError, ExistsError, ShardwiseError, StoreError
+from shardwise.format.documents import METADATA_KEYS, V3_KEY, Document
+from shardwise.group import store_of
+from shardwise.jobs.runner import progress_bar
+from shardwise.jobs.target import check_apart
+from shardwise.nodes.documents import JOURNAL_KEY, find_node, read_node
+from shardwise.stores import StorageOptions, open_store
+from shardwise.stores.base import ANY_VERSION, Access, Commit, Conflict, Entry, Part, Store, Version
+from shardwise.stores.local.files import File, FileRange, part_length
+from shardwise.stores.strays import is_stray
+from shardwise.stores.zip.records import ZipEntry, end_records
+from shardwise.stores.zip.store import open_zip
+from shardwise.threads import run_all
+
+# Files are fetched side by side in batches. What is larger than a batch goes through a file.
+_BATCH_FILES = 64
+_BATCH_BYTES = 32 << 20
+
+
+class ArchiveTarget(NamedTuple):
+    folder: Store
+    name: str
+
+    def __str__(self) -> str:
+        return f"{str(self.folder).rstrip('/')}/{self.name}"
+
+
+class _Content(NamedTuple):
+    part: Part
+    crc32: int
+
+
+def pack(
+    source: Any,
+    target: Any,
+    *,
+    overwrite: bool = False,
+    progress: bool | None = None,
+    storage_options: StorageOptions = None,
+    fsync: bool = True,
+    locking: bool = True,
+) -> None:
+    """Copy a Zarr array or group, byte for byte, into one archive that can be read in place.
+
+    `target` ends in ".ozx" (for OME-Zarr 0.5 or later) or ".zip". It appears whole or not at all.
+    """
+    store = store_of(opening.open(source))
+    version = _ome_version(read_node(store))
+    archive = archive_target(target, Access(True, fsync, locking), storage_options)
+    check_apart(archive.folder.child(archive.name), [store])
+    check_archive_target(archive, is_ome=version is not None, overwrite=overwrite)
+    entries = _entries_in_order(store)
+    about = {"ome": {"version": version, "zipFile": {"centralDirectory": {"jsonFirst": True}}}}
+    comment = json.dumps(about).encode() if version else b""
+
+    def write(commit: Commit) -> None:
+        _check_free(archive, overwrite)  # Again, now that we hold the lock.
+        with progress_bar("Packing", len(entries), progress) as advance:
+            commit(_archive_parts(store, entries, comment, advance), ANY_VERSION)
+
+    archive.folder.update(archive.name, write)
+
+
+def archive_target(target: Any, access: Access, storage_options: StorageOptions) -> ArchiveTarget:
+    location = os.fsdecode(target).rstrip("/") if isinstance(target, str | os.PathLike) else ""
+    folder, slash, name = location.rpartition("/")
+    if not name.lower().endswith((".ozx", ".zip")):
+        raise ArgumentError("The target must be a path or URL that ends in .ozx or .zip.")
+    return ArchiveTarget(open_store(folder or slash or ".", access, storage_options), name)
+
+
+def check_archive_target(archive: ArchiveTarget, *, is_ome: bool, overwrite: bool) -> None:
+    """Raise whatever would stop the archive from being written."""
+    if archive.name.lower().endswith(".ozx"):
+        if not is_ome:
+            raise ArgumentError(
+                f"{archive}: an .ozx file holds OME-Zarr 0.5 or later, and the source is not that. "
+                "`shardwise convert` upgrades older OME-Zarr; for anything else, use .zip."
+            )
+        if archive.folder.stat(V3_KEY):
+            raise ArgumentError(f"{archive}: an .ozx file may not lie inside a Zarr hierarchy.")
+    _check_free(archive, overwrite)
+
+
+def _check_free(archive: ArchiveTarget, overwrite: bool) -> None:
+    if archive.folder.stat(archive.name) is None:
+        if archive.folder.child(archive.name).names():
+            raise ExistsError(f"{archive} is a folder. Choose another name.")
+    elif not overwrite:
+        raise ExistsError(f"{archive} already exists. To replace it, use overwrite.")
+    elif not _holds_zarr(archive):
+        raise ExistsError(
+            f"{archive} is no archive of Zarr data, so shardwise does not replace it."
+        )
+
+
+def _holds_zarr(archive: ArchiveTarget) -> bool:
+    try:
+        return find_node(open_zip(archive.folder, archive.name, "", Access())) is not None
+    except ShardwiseError:
+        return False
+
+
+def _ome_version(root: Document) -> str | None:
+    ome = (root.get("attributes") or {}).get("ome")
+    version = ome.get("version") if root["zarr_format"] == 3 and isinstance(ome, dict) else None
+    return version if isinstance(version, str) and len(version) < 100 else None
+
+
+def _entries_in_order(store: Store) -> list[Entry]:
+    """Metadata comes first, breadth first, so that a reader finds all of it in one place."""
+    natural = natsort_keygen()
+
+    def place(entry: Entry) -> tuple[Any, ...]:
+        name = entry.key.rpartition("/")[2]
+        if name == JOURNAL_KEY:
+            raise ShardwiseError(f"{store}/{entry.key} marks an unfinished job. Finish it first.")
+        if name in METADATA_KEYS:
+            return 0, name != V3_KEY, entry.key.count("/"), natural(entry.key)
+        return 1, natural(entry.key)
+
+    kept = (entry for entry in store.entries() if not any(map(is_stray, entry.key.split("/"))))
+    return sorted(kept, key=place)
+
+
+def _archive_parts(
+    store: Store, entries: list[Entry], comment: bytes, advance: Callable[[int], None]
+) -> Iterator[Part]:
+    directory, offset = bytearray(), 0
+    for batch in _batches(entries):
+        for key, (part, crc32) in _fetch_all(store, batch).items():
+            record = ZipEntry(_utf8(store, key), part_length(part), crc32, offset)
+            yield (header := record.local_header())
+            yield part
+            directory += record.directory_record()
+            offset += len(header) + record.size
+        advance(len(batch))
+    yield memoryview(directory)
+    yield end_records(len(entries), offset, len(directory), comment)
+
+
+def _batches(entries: list[Entry]) -> Iterator[list[Entry]]:
+    batch: list[Entry] = []
+    nbytes = 0
+    for entry in entries:
+        if batch and (len(batch) == _BATCH_FILES or nbytes + entry.size > _BATCH_BYTES):
+            yield batch
+            batch, nbytes = [], 0
+        batch.append(entry)
+        nbytes += entry.size
+    yield batch
+
+
+def _fetch_all(store: Store, batch: list[Entry]) -> dict[str, _Content]:
+    contents = {}
+
+    def fetch(entry: Entry) -> None:
+        try:
+            contents[entry.key] = _fetch(store, entry)
+        except Conflict:
+            raise StoreError(
+                f"{store}: {entry.key!r} changed while it was packed. Stop its writers first."
+            ) from None
+
+    run_all(fetch, batch, store.concurrency)
+    return {entry.key: contents[entry.key] for entry in batch}
+
+
+def _fetch(store: Store, entry: Entry) -> _Content:
+    """A header holds the checksum of what follows it, so a value is gone through twice."""
+    if entry.size <= _BATCH_BYTES:
+        if (found := store.read(entry.key)) is None:
+            raise Conflict
+        return _Content(found.data, zlib.crc32(found.data))
+    if (file := store.open(entry.key) if store.has_files else _download(store, entry)) is None:
+        raise Conflict
+    whole, crc32 = FileRange(file, 0, file.size), 0
+    for piece in whole.pieces():
+        crc32 = zlib.crc32(piece, crc32)
+    return _Content(whole, crc32)
+
+
+def _download(store: Store, entry: Entry) -> File:
+    version: Version = ANY_VERSION
+    with tempfile.NamedTemporaryFile() as copy:
+        for start in range(0, entry.size, _BATCH_BYTES):
+            found = store.read(entry.key, start, start + _BATCH_BYTES, version)
+            if found is None or found.size != entry.size:
+                raise Conflict
+            copy.write(found.data)
+            version = found.version
+        copy.flush()
+        return File(copy.name)  # It stays readable after its name is gone.
+
+
+def _utf8(store: Store, key: str) -> bytes:
+    try:
+        return key.encode()
+    except UnicodeEncodeError:
+        raise StoreError(f"{store}: the name {key!r} is not UTF-8. Rename the file.") from None

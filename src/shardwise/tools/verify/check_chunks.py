@@ -1,0 +1,126 @@
+"""Decode every stored chunk, and note each that fails."""
+
+import array
+import threading
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from shardwise.engine.read import read
+from shardwise.engine.requests import boxes_request
+from shardwise.engine.stored_array import StoredArray
+from shardwise.errors import CorruptDataError, StoreError
+from shardwise.format.geometry import Geometry, c_strides, unravel
+from shardwise.format.metadata import ArrayMetadata
+from shardwise.format.selection import Indices
+from shardwise.format.shard_index import ABSENT
+from shardwise.jobs.runner import progress_bar
+from shardwise.kernel import DamagedChunk, thread_count
+from shardwise.stores.strays import is_temporary
+from shardwise.threads import run_all, stop_if_cancelled
+from shardwise.tools.verify.report import Finding, Report
+
+# What one task decodes at a time, and what all tasks may hold together.
+_BATCH_BYTES, _BATCH_CHUNKS = 4 << 20, 4096
+_MEMORY = 256 << 20
+_BYTES_PER_SLOT = 64
+
+
+def find_damage(arrays: Mapping[str, StoredArray], report: Report) -> set[str]:
+    """Returns the paths of the damaged arrays."""
+    shards = {path: _stored_shards(path, stored, report) for path, stored in arrays.items()}
+    damaged, counting = set(), threading.Lock()
+
+    def check(task: tuple[str, int]) -> None:
+        path, number = task
+        key = f"{path}/{arrays[path].metadata.shard_key(number)}".lstrip("/")
+        chunks, findings = _check_shard(arrays[path], number, key)
+        with counting:
+            if findings:
+                damaged.add(path)
+            report.damaged += findings
+            report.shards += chunks is not None
+            report.chunks += chunks or 0
+            advance(1)
+
+    with progress_bar("Checking", sum(map(len, shards.values())), None) as advance:
+        tasks = ((path, number) for path, numbers in shards.items() for number in numbers)
+        run_all(check, tasks, min(map(_workers, arrays.values()), default=1))
+    report.arrays = len(arrays)
+    report.unprotected = sum(not _has_checksums(stored.metadata) for stored in arrays.values())
+    return damaged
+
+
+def _stored_shards(path: str, stored: StoredArray, report: Report) -> Sequence[int]:
+    if not stored.store.can_list:
+        return range(stored.geometry.shard_count)
+    numbers = array.array("q")
+    for key, _, _ in stored.store.entries():
+        if (number := stored.metadata.shard_number(key)) is not None:
+            numbers.append(number)
+        elif is_temporary(key):
+            report.leftovers.append(f"{path}/{key}".lstrip("/"))
+    return numbers
+
+
+def _check_shard(stored: StoredArray, number: int, key: str) -> tuple[int | None, list[Finding]]:
+    """How many chunks the shard holds, or None if there is no shard, and what is wrong."""
+    try:
+        if (shard := stored.find_shard(number)) is None:
+            return None, []
+        slots = np.flatnonzero(shard.index[:, 0] != ABSENT)
+        slots = slots[np.argsort(shard.index[slots, 0])]
+        step = max(1, min(_BATCH_CHUNKS, _BATCH_BYTES // stored.metadata.chunk_nbytes))
+        findings = []
+        for at in range(0, len(slots), step):
+            coords = _coordinates(stored.geometry, number, slots[at : at + step])
+            findings += _check_chunks(stored, coords, key)
+        return len(slots), findings
+    except CorruptDataError as error:
+        return 0, [Finding(key, str(error.__cause__ or error))]
+    except StoreError as error:
+        if not stored.store.has_files:  # A server that fails says nothing about the data.
+            raise
+        return 0, [Finding(key, error.strerror or str(error))]
+    finally:
+        stored.forget(number)
+
+
+def _coordinates(geometry: Geometry, number: int, slots: Indices) -> Indices:
+    """Those of chunks within the array. What a shard holds beyond it is never read."""
+    counts = np.array(geometry.chunks_per_shard, np.int64)
+    origin = counts * np.array(unravel(number, geometry.shard_grid), np.int64)
+    coords = origin + slots[:, None] // np.array(c_strides(counts.tolist()), np.int64) % counts
+    inside: Indices = coords[(coords < geometry.chunk_grid).all(axis=1)]
+    return inside
+
+
+def _check_chunks(stored: StoredArray, coords: Indices, key: str) -> list[Finding]:
+    """A read stops at its first damaged chunk, so a batch that fails is halved."""
+    stop_if_cancelled()
+    chunks = np.array(stored.geometry.chunks, np.int64)
+    starts, shape = coords * chunks, (len(coords), *stored.geometry.chunks)
+    places = np.column_stack([np.arange(len(coords)), np.zeros_like(starts)])
+    try:
+        read(stored, boxes_request(starts, starts + chunks, places, shape))
+        return []
+    except CorruptDataError as error:
+        if not isinstance(damage := error.__context__, DamagedChunk):
+            raise
+        if len(coords) == 1:
+            return [Finding(key, damage.reason, tuple(coords[0].tolist()))]
+    halves = np.array_split(coords, 2)
+    return [finding for half in halves for finding in _check_chunks(stored, half, key)]
+
+
+def _workers(stored: StoredArray) -> int:
+    held = 3 * max(_BATCH_BYTES, stored.metadata.chunk_nbytes)
+    fitting = _MEMORY // (held + _BYTES_PER_SLOT * stored.geometry.slots)
+    return max(1, min(fitting, max(thread_count(), stored.store.concurrency)))
+
+
+def _has_checksums(metadata: ArrayMetadata) -> bool:
+    if (codecs := metadata.pipeline) is None:
+        return any(name in str(metadata.codecs) for name in ("crc32", "adler32", "fletcher32"))
+    is_checked_stream = codecs.method in ("gzip", "zlib") and not codecs.blosc
+    return codecs.inner_crc or codecs.outer_crc or codecs.zstd_checksum or is_checked_stream
