@@ -5,13 +5,17 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SOURCES := pyproject.toml meson.build $(shell find src -type f -not -name '*.pyc' -not -name '*.so')
 
-.PHONY: demo test lint bench fuzz test-careamics
+.PHONY: demo test test-long lint bench fuzz test-careamics
 
 demo: $(VENV)/with-demo $(VENV)/sample
 	$(BIN)/shardwise demo $(if $(IMAGE),"$(IMAGE)")
 
 test: $(VENV)/with-test $(VENV)/sample
 	$(BIN)/python -m pytest -q -n auto $(TESTS)
+
+# The same tests at full size, for those that have one.
+test-long: $(VENV)/with-test $(VENV)/sample
+	$(BIN)/python -m pytest -q -s -m sized --long $(TESTS)
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check

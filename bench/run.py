@@ -57,11 +57,14 @@ def row(workload, result):
 def main():
     load_workloads()
     rows = [module.name for module in pkgutil.iter_modules(scaling.__path__)]
+    known = [*WORKLOADS, *rows, "scaling"]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("names", nargs="*", choices=[*WORKLOADS, *rows, "scaling"], metavar="NAME")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--alone", action="store_true", help="time only shardwise, for tuning")
     options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in known]:
+        parser.error(f"{', '.join(unknown)}: choose from {', '.join(known)}")
 
     table = []
     for name in filter(WORKLOADS.get, options.names or WORKLOADS):

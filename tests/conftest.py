@@ -18,6 +18,23 @@ settings.register_profile("long", settings.get_profile("seeded"), max_examples=2
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the `sized` tests at full size")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "sized" in item.fixturenames:
+            item.add_marker("sized")
+
+
+@pytest.fixture
+def sized(request):
+    """`sized(3, 200)` is 3 under `make test`, and 200 under `make test-long`."""
+    return lambda small, full: full if request.config.getoption("long") else small
+
+
 @pytest.fixture(scope="session")
 def test_data():
     """The folder of public test files."""
