@@ -88,12 +88,12 @@ def test_a_gap_in_the_numbers_is_reported(folder, out):
 
 
 def test_sources_that_cannot_work_say_why(folder, tmp_path, out):
-    (tmp_path / "scan.czi").write_text("vendor")
+    (tmp_path / "scan.oir").write_text("vendor")
     np.save(folder / "mask.npy", PLANES)
     for source, message in [
-        (tmp_path / "scan.czi", "reads Zarr, TIFF"),
+        (tmp_path / "scan.oir", "reads Zarr, TIFF"),
         (tmp_path / "*.png", "No file matches"),
-        (tmp_path / "*.czi", "matches no TIFF"),
+        (tmp_path / "*.oir", "matches no TIFF"),
         (tmp_path / "absent.tif", r"absent\.tif"),
         ([tmp_path / "absent.tif"], "no file"),
         ([], "one or more"),

@@ -12,7 +12,7 @@ from shardwise.errors import ArgumentError, NotFoundError
 from shardwise.group import Group, store_of
 from shardwise.hierarchy.as_dataset import open_hierarchy
 from shardwise.ome.plan_levels import with_label_levels
-from shardwise.sources.formats import is_plain, names_a_data_file, open_files
+from shardwise.sources.files import is_plain, names_a_data_file, open_files
 from shardwise.stats.format.manifest import KEY
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store

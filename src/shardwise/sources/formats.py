@@ -1,167 +1,139 @@
-"""Sources that are not Zarr: one file, or the files of a folder, a glob or a list."""
+"""The table of file formats, and how a file's content tells which one it has."""
 
-import glob
-import os
-import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+import pkgutil
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwise.copying.dataset import Dataset
-from shardwise.errors import ArgumentError, NotFoundError, needs_extra
-from shardwise.format.documents import NODE_KEYS
-from shardwise.nodes.documents import JOURNAL_KEY
-from shardwise.sources.name_order import warn_of_gap
-from shardwise.sources.netcdf.series import open_series
-from shardwise.sources.npy import open_npy
-from shardwise.stores import open_store
-from shardwise.stores.base import Access
-from shardwise.stores.strays import is_stray
+from shardwise.errors import needs_extra
 
-_SIGNATURES = {
-    "TIFF": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
-    "netCDF": (b"CDF\1", b"CDF\2", b"CDF\5"),
-    "HDF5": (b"\x89HDF",),
-    "NumPy": (b"\x93NUMPY",),
-    "ZIP": (b"PK",),
-}
-# By these a file counts even if its start is damaged, and so is never passed over as a note.
-_SUFFIXES = {
-    "TIFF": (".tif", ".tiff", ".btf"),
-    "netCDF": (".nc", ".nc4"),
-    "HDF5": (".h5", ".hdf5", ".he5"),
-    "NumPy": (".npy",),
-    "ZIP": (".zip", ".ozx"),
-}
+_HEAD_BYTES = 4096
+_HDF5_MARK = b"\x89HDF\r\n\x1a\n"
 
 
-def is_plain(source: str | os.PathLike[str]) -> bool:
-    """Whether a local path means something other than Zarr."""
-    path = Path(source).expanduser()
-    if path.is_dir():
-        is_zarr = any((path / key).exists() for key in (*NODE_KEYS, JOURNAL_KEY))
-        return not is_zarr and any(map(_data_kind, _listing(path)))
-    if path.exists():
-        return _kind(path) != "ZIP"
-    return glob.escape(str(path)) != str(path) and not any(map(Path.is_file, path.parents))
+@dataclass(frozen=True)
+class Format:
+    name: str
+    recognises: Callable[[bytes, Path], bool]  # By the start of a file, and if need be its rest.
+    # By these a file counts even if its start is damaged, and so is never passed over as a note.
+    suffixes: tuple[str, ...]
+    reader: str  # "module:function" in this package, imported only when it is needed.
+    extra: str = ""
+    # The reader of images turns one path into an `ImageFile`; any other, paths into a `Dataset`.
+    holds_images: bool = True
+
+    def load_reader(self) -> Any:
+        with needs_extra(self.extra):
+            return pkgutil.resolve_name(f"{__package__}.{self.reader}")
 
 
-def names_a_data_file(url: str) -> bool:
-    return _kind_by_suffix(Path(url)) not in (None, "ZIP")
+def _starts_with(*marks: bytes) -> Callable[[bytes, Path], bool]:
+    return lambda head, path: head.startswith(marks)
 
 
-def open_files(source: Any) -> Dataset:
-    if isinstance(source, list | tuple):
-        return _open(_listed(source))
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return _open_folder(path)
-    if path.exists():
-        return _open([path])
-    if not (matches := _in_order(map(Path, glob.glob(_pattern(path), recursive=True)))):
-        raise NotFoundError(f"No file matches {source}.")
-    if others := [match for match in matches if not _data_kind(match)]:
-        if len(others) == len(matches):
-            raise ArgumentError(f"{source} matches no TIFF, netCDF, HDF5 or .npy file.")
-        _warn_of(others)
-    return _open([match for match in matches if _data_kind(match)])
+def _is_tiff(head: bytes, path: Path) -> bool:
+    """The companion file of an OME-TIFF set counts too."""
+    is_companion = b"<OME" in head and head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"<")
+    return head.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")) or (
+        is_companion and b"FileName=" in path.read_bytes()
+    )
 
 
-def _pattern(path: Path) -> str:
-    """Folders that exist are meant as they are spelled, and an extension in either case."""
-    folder = next(parent for parent in path.parents if parent.is_dir())
-    suffix = "" if "[" in path.suffix else path.suffix
-    either = "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in suffix)
-    rest = str(path.relative_to(folder)).removesuffix(suffix)
-    return os.path.join(glob.escape(str(folder)), rest + either)
+def _is_lif(head: bytes, path: Path) -> bool:
+    return head.startswith(b"\x70\0\0\0") and head[8:9] == b"\x2a"
 
 
-def _open_folder(folder: Path) -> Dataset:
-    listing = _listing(folder)
-    dataset = _open([path for path in listing if _data_kind(path)], folder)
-    others = [path for path in listing if not _data_kind(path)]
-    if left := [path for path in others if not path.is_file() or "" in dataset.arrays]:
-        _warn_of(left)
-    files = {path.name: (dataset.places[0], path.name) for path in others if path not in left}
-    return replace(dataset, files=files)
+def _is_mrc(head: bytes, path: Path) -> bool:
+    return head[208:212] in (b"MAP ", b"MAP\0") and b"\0" in head[:16]
 
 
-def _open(paths: list[Path], folder: Path | None = None) -> Dataset:
-    kinds = {_data_kind(path): path for path in reversed(paths)}
-    if None in kinds:
-        raise ArgumentError(
-            f"Cannot convert {kinds[None]}: shardwise reads Zarr, TIFF, netCDF, HDF5 and .npy."
-        )
-    if len(kinds) > 1:
-        found = " and ".join(f"{kind} ({path})" for kind, path in kinds.items())
-        raise ArgumentError(f"The source mixes {found}. Pick one kind with a glob such as '*.tif'.")
-    warn_of_gap(paths)
-    dataset = _read(next(iter(kinds)), [os.path.abspath(path) for path in paths])
-    places = tuple(open_store(place, Access()) for place in ([folder] if folder else paths))
-    return replace(dataset, places=places + dataset.places)
-
-
-def _read(kind: str | None, paths: list[str]) -> Dataset:
-    if kind == "TIFF":
-        with needs_extra("tiff"):
-            from shardwise.sources.tiff import open_tiff
-        return open_tiff(paths)
-    if kind == "netCDF":
-        with needs_extra("xarray"):
-            from shardwise.sources.netcdf.read_netcdf import read_netcdf
-        return open_series(paths, read_netcdf)
-    if kind == "HDF5":
-        with needs_extra("hdf5"):
-            from shardwise.sources.netcdf.read_hdf5 import read_hdf5
-        return open_series(paths, read_hdf5)
-    return open_npy(paths)
-
-
-def _listed(sources: Sequence[Any]) -> list[Path]:
-    if not sources or not all(isinstance(source, str | os.PathLike) for source in sources):
-        raise ArgumentError("A list as the source needs one or more paths of files.")
-    given = [Path(source).expanduser() for source in sources if not is_stray(os.fspath(source))]
-    if missing := [path for path in given if not path.is_file()]:
-        raise NotFoundError(f"There is no file {missing[0]}.")
-    if (paths := _in_order(given)) != given:
-        warnings.warn(
-            f"The files are taken in natural order ({paths[0].name} first), not as listed.",
-            stacklevel=2,
-        )
-    return paths
-
-
-def _listing(folder: Path) -> list[Path]:
-    return _in_order(folder.iterdir())
-
-
-def _in_order(paths: Iterable[Path]) -> list[Path]:
-    from natsort import natsorted, ns
-
-    wanted = sorted(path for path in paths if not is_stray(path.name))
-    return natsorted(wanted, alg=ns.PATH | ns.IGNORECASE)
-
-
-def _data_kind(path: Path) -> str | None:
-    return None if (kind := _kind(path)) == "ZIP" else kind
-
-
-def _kind(path: Path) -> str | None:
-    if path.is_dir():
-        return None
-    if (named := _kind_by_suffix(path)) or not path.is_file():
-        return named
+def _is_hdf5(head: bytes, path: Path) -> bool:
+    """A user block of 512 bytes, or twice that and so on, may come first, as in MATLAB's files."""
     with path.open("rb") as file:
-        start = file.read(8)
-    return next((kind for kind, marks in _SIGNATURES.items() if start.startswith(marks)), None)
+        offset = 0
+        while (mark := file.read(len(_HDF5_MARK))) and mark != _HDF5_MARK:
+            file.seek(offset := max(512, 2 * offset))
+    return bool(mark)
 
 
-def _kind_by_suffix(path: Path) -> str | None:
-    return next((kind for kind, ends in _SUFFIXES.items() if path.suffix.lower() in ends), None)
+def _is_imaris(head: bytes, path: Path) -> bool:
+    return _is_hdf5(head, path) and "ImarisDataSet" in _root_attributes(path)
 
 
-def _warn_of(paths: list[Path]) -> None:
-    names = ", ".join(map(str, paths[:5]))
-    more = f" and {len(paths) - 5} more" if len(paths) > 5 else ""
-    warnings.warn(f"Not converted or copied: {names}{more}.", stacklevel=2)
+def _is_netcdf(head: bytes, path: Path) -> bool:
+    """A netCDF-4 file is HDF5 as well, so a suffix of either decides between the two."""
+    if head.startswith((b"CDF\1", b"CDF\2", b"CDF\5")):
+        return True
+    if not _is_hdf5(head, path) or path.suffix.lower() in HDF5.suffixes:
+        return False
+    marks = {"_NCProperties", "_nc3_strict", "_Netcdf4Dimid"}
+    return path.suffix.lower() in NETCDF.suffixes or bool(marks & _root_attributes(path))
+
+
+def _root_attributes(path: Path) -> set[str]:
+    """The names of those of an HDF5 file and of its members. The reader reports any failure."""
+    with suppress(ImportError, OSError, KeyError, RuntimeError):
+        import h5py
+
+        with h5py.File(path, "r") as file:
+            return set(file.attrs).union(*(getattr(file.get(n), "attrs", ()) for n in file))
+    return set()
+
+
+TIFF = Format(
+    "TIFF", _is_tiff, (".tif", ".tiff", ".btf"), "tiff:open_tiff", "tiff", holds_images=False
+)
+NETCDF = Format(
+    "netCDF",
+    _is_netcdf,
+    (".nc", ".nc4"),
+    "netcdf.read_netcdf:open_netcdf",
+    "xarray",
+    holds_images=False,
+)
+HDF5 = Format(
+    "HDF5",
+    _is_hdf5,
+    (".h5", ".hdf5", ".he5"),
+    "netcdf.read_hdf5:open_hdf5",
+    "hdf5",
+    holds_images=False,
+)
+
+# The first that recognises a file counts.
+FORMATS = (
+    TIFF,
+    Format("ND2", _starts_with(b"\xda\xce\xbe\x0a"), (".nd2",), "nd2:read_nd2", "microscopy"),
+    Format("CZI", _starts_with(b"ZISRAWFILE"), (".czi",), "czi:read_czi", "microscopy"),
+    Format("LIF", _is_lif, (".lif",), "lif:read_lif", "microscopy"),
+    Format(".npy", _starts_with(b"\x93NUMPY"), (".npy",), "npy:open_npy", holds_images=False),
+    Format("MRC", _is_mrc, (".mrc", ".mrcs"), "mrc:read_mrc", "microscopy"),
+    Format("Imaris", _is_imaris, (".ims",), "imaris:read_imaris", "microscopy"),
+    NETCDF,
+    HDF5,
+)
+FORMAT_NAMES = f"{', '.join(f.name for f in FORMATS[:-1])} or {FORMATS[-1].name}"
+
+
+def format_of(path: Path) -> Format | None:
+    if not path.is_file():
+        return None if path.is_dir() else format_by_suffix(path)
+    head = _head(path)
+    return next((f for f in FORMATS if f.recognises(head, path)), format_by_suffix(path))
+
+
+def format_by_suffix(path: Path) -> Format | None:
+    return next((f for f in FORMATS if path.suffix.lower() in f.suffixes), None)
+
+
+def is_zip(path: Path) -> bool:
+    if path.is_file() and _head(path).startswith(b"PK"):
+        return True
+    return path.suffix.lower() in (".zip", ".ozx") and not format_of(path)
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_HEAD_BYTES)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwise.copying.dataset import Cells
-from shardwise.format.geometry import Box, Shape, box_shape
+from shardwise.format.geometry import Box, Shape, box_shape, ceil_div
 
 
 class Joined:
@@ -39,7 +39,10 @@ class Joined:
 
 @dataclass(frozen=True)
 class Arranged:
-    """Cells with their axes in another order. Where `order` has None, a new axis has length 1."""
+    """Cells with their axes in another order.
+
+    Where `order` has None, a new axis has length 1. An axis that it lacks is read at its start.
+    """
 
     cells: Cells
     order: tuple[int | None, ...]
@@ -57,7 +60,43 @@ class Arranged:
         return tuple(1 if axis is None else self.cells.chunks[axis] for axis in self.order)
 
     def __getitem__(self, box: Box) -> Any:
-        old = [axis for axis in self.order if axis is not None]
-        values = self.cells[tuple(box[self.order.index(axis)] for axis in range(len(old)))]
+        parts = dict(zip(self.order, box, strict=True))
+        axes = range(len(self.cells.shape))
+        values = self.cells[tuple(parts.get(axis, slice(0, 1)) for axis in axes)]
+        kept = [axis for axis in self.order if axis is not None]
+        values = np.transpose(values, [*kept, *(axis for axis in axes if axis not in parts)])
         index = tuple(None if axis is None else slice(None) for axis in self.order)
-        return np.transpose(values, old)[index]
+        return values[(*index, *[0] * (len(axes) - len(kept)))]
+
+
+@dataclass(frozen=True)
+class Merged:
+    """Cells in which `axis` and the one after it have become one."""
+
+    cells: Cells
+    axis: int
+
+    @property
+    def shape(self) -> Shape:
+        return self._merged(self.cells.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.cells.dtype
+
+    @property
+    def chunks(self) -> Shape:
+        """The inner axis is always read whole."""
+        chunks, inner = self.cells.chunks, self.axis + 1
+        return self._merged((*chunks[:inner], self.cells.shape[inner], *chunks[inner + 1 :]))
+
+    def __getitem__(self, box: Box) -> Any:
+        axis, inner = self.axis, self.cells.shape[self.axis + 1]
+        outer = slice(box[axis].start // inner, ceil_div(box[axis].stop, inner))
+        values = self.cells[(*box[:axis], outer, slice(0, inner), *box[axis + 1 :])]
+        wanted = slice(box[axis].start - outer.start * inner, box[axis].stop - outer.start * inner)
+        return values.reshape(self._merged(values.shape))[(*[slice(None)] * axis, wanted)]
+
+    def _merged(self, lengths: Shape) -> Shape:
+        axis = self.axis
+        return (*lengths[:axis], lengths[axis] * lengths[axis + 1], *lengths[axis + 2 :])

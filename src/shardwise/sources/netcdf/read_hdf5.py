@@ -10,9 +10,11 @@ import h5py
 import numpy as np
 
 from shardwise.copying.block_size import run_of_cells
+from shardwise.copying.dataset import Dataset
 from shardwise.errors import ArgumentError, CorruptDataError, needs_extra
 from shardwise.format.dtypes import dump_type, storable_dtype
 from shardwise.format.geometry import Box, Shape
+from shardwise.sources.netcdf.series import open_series
 from shardwise.sources.netcdf.variables import Contents, Variable, reading
 
 # How HDF5 ties axes to their coordinates. In Zarr, dimension names do.
@@ -36,6 +38,10 @@ class _Cells:
             # A cell that is itself an array has the last axes.
             values: Any = np.asarray(dataset[box[:rank]], self.dtype)
             return values[..., *box[rank:]]
+
+
+def open_hdf5(paths: list[str]) -> Dataset:
+    return open_series(paths, read_hdf5)
 
 
 def read_hdf5(path: str) -> Contents:

@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwise.copying.block_size import run_of_cells
+from shardwise.copying.dataset import Dataset
 from shardwise.format.dtypes import storable_dtype
 from shardwise.format.geometry import Box, Shape, box_shape
 from shardwise.sources.netcdf.classic_size import needed_bytes
+from shardwise.sources.netcdf.series import open_series
 from shardwise.sources.netcdf.variables import Contents, Variable, reading
 from shardwise.sources.raw_array import check_size
 
@@ -33,6 +35,10 @@ class _Cells:
             variable.set_auto_maskandscale(False)
             variable.set_auto_chartostring(False)
             return np.asarray(variable[box or ...], self.dtype).reshape(box_shape(box))
+
+
+def open_netcdf(paths: list[str]) -> Dataset:
+    return open_series(paths, read_netcdf)
 
 
 def read_netcdf(path: str) -> Contents:
