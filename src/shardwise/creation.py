@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from shardwise.array import Array
+from shardwise.copying.any_array import library_of
 from shardwise.copying.from_dask import fill_arrays
-from shardwise.copying.lazy_reads import check_unread, library_of
+from shardwise.copying.lazy_reads import check_unread
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import cast
 from shardwise.errors import ArgumentError, ExistsError

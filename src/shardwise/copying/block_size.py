@@ -2,12 +2,14 @@
 
 import functools
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from shardwise.engine.stored_array import StoredArray
 from shardwise.format.geometry import Geometry, Shape, c_strides, ceil_div, grid_shape
 
 # Buffers that do not grow with the data may exceed the budget by this much, so that small budgets
@@ -145,7 +147,28 @@ def _rereads(length: int, chunk: int, block: int, task: int) -> float:
 GAP_BYTES = 16 << 10  # Reading this much in vain costs about as much as one more call.
 
 
+def largest_block(grid: Shape, count: int) -> Shape:
+    """The largest block of at most `count` cells (at least one) that follow on in C order."""
+    lengths = [max(1, length) for length in grid]
+    spans = zip(lengths, c_strides(lengths), strict=True)
+    return tuple(max(1, min(length, count // stride)) for length, stride in spans)
+
+
 def run_of_cells(shape: Shape, dtype: np.dtype[Any], nbytes: int = GAP_BYTES) -> Shape:
-    """The largest block of at most `nbytes` whose cells follow each other in C order."""
-    strides = c_strides([max(1, n) for n in shape], dtype.itemsize)
-    return tuple(max(1, min(n, nbytes // stride)) for n, stride in zip(shape, strides, strict=True))
+    """The most cells that fit in `nbytes`."""
+    return largest_block(shape, nbytes // max(1, dtype.itemsize))
+
+
+def run_of_chunks(array: StoredArray, nbytes: int) -> Shape:
+    """The most chunks of one shard that fit in `nbytes`."""
+    geometry = array.geometry
+    spans = tuple(map(min, geometry.chunks_per_shard, geometry.chunk_grid))
+    counts = largest_block(spans, nbytes // array.metadata.chunk_nbytes)
+    axes = zip(counts, spans, geometry.chunks, geometry.shards, strict=True)
+    return tuple(shard if count >= span else count * chunk for count, span, chunk, shard in axes)
+
+
+def run_of_shards(array: StoredArray, nbytes: int) -> Shape:
+    """The most whole shards that fit in `nbytes`."""
+    counts = largest_block(array.geometry.shard_grid, nbytes // max(1, array.shard_nbytes))
+    return tuple(map(operator.mul, counts, array.geometry.shards))

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.copying.lazy_reads import library_of
-from shardwise.copying.run import copy_block, copy_shard, shard_block
+from shardwise.copying.any_array import library_of
+from shardwise.copying.block_size import run_of_chunks, run_of_shards
+from shardwise.copying.write_shard import copy_shard
 from shardwise.engine.requests import box_request
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import cover_of, shard_workers, write
@@ -31,7 +32,7 @@ def fill_arrays(pairs: Sequence[tuple[StoredArray, Any]]) -> None:
     together = []
     for stored, data in pairs:
         if library_of(data) == "dask" and _rechunks_in_bounds(stored, data):
-            together.append((data.rechunk(shard_block(stored, _TASK_BYTES)), _Sink(stored)))
+            together.append((data.rechunk(run_of_shards(stored, _TASK_BYTES)), _Sink(stored)))
         else:
             _stream(stored, data)
     if together:
@@ -60,7 +61,7 @@ class _Sink:
 
 def _stream(stored: StoredArray, data: Any) -> None:
     workers = min(shard_workers(stored), max(1, stored.geometry.shard_count))
-    block = copy_block(stored, _COPY_BYTES // workers)
+    block = run_of_chunks(stored, _COPY_BYTES // workers)
     reading = nullcontext() if library_of(data) in _THREAD_SAFE else threading.Lock()
 
     def read_box(box: Box) -> NDArray[Any]:

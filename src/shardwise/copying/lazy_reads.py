@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.copying.any_array import library_of
 from shardwise.errors import ArgumentError
 from shardwise.jobs.target import check_apart
 from shardwise.stores import open_store
@@ -26,11 +27,6 @@ _LIBRARY_FOLDERS = (
     os.path.dirname(os.path.dirname(__file__)),
 )
 _MAX_PATH_LENGTH = 4096
-
-
-def library_of(value: Any) -> str:
-    """The package that defines a value's type, found without importing any."""
-    return str(type(value).__module__).partition(".")[0]
 
 
 def check_unread(target: Store, data: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from shardwise.array import Array, stored_of
+from shardwise.copying.any_array import stored_behind
 from shardwise.copying.block_size import Copy
 from shardwise.copying.dataset import Cells, Dataset
 from shardwise.copying.raw_chunks import same_chunks
@@ -55,25 +55,26 @@ def plan_fill(
         return Fill(target, cells, None)
     route = _plan_route(target, cells, job, parent)
     occupancy = None
-    if isinstance(cells, Array) and cells.ndim:
-        source = stored_of(cells)
-        if _absent_means_same(source, target):
-            occupancy = Occupancy.of(source)
+    if (source := stored_behind(cells)) and cells.shape and _absent_means_same(source, target):
+        occupancy = Occupancy.of(source)
     return Fill(target, cells, route, occupancy, parent)
 
 
 def _plan_route(target: StoredArray, cells: Cells, job: Job, parent: StoredArray | None) -> Route:
     # Other libraries assemble a box from pieces, and so may hold it twice.
-    held = 1 if isinstance(cells, Array) else 2
+    held = 1 if stored_behind(cells) else 2
     fixed = 0 if target.store.has_files else min(2 * target.shard_nbytes, _UPLOAD_BYTES)
     if parent:
-        fixed += 4 * max(parent.metadata.chunk_nbytes, min(Array(parent).nbytes, _PARENT_BYTES))
+        fixed += 4 * max(
+            parent.metadata.chunk_nbytes,
+            min(parent.shard_nbytes * parent.geometry.shard_count, _PARENT_BYTES),
+        )
     copy = Copy(
         target.geometry,
         tuple(max(1, length) for length in cells.chunks),
         target.metadata.dtype.itemsize,
         thread_count(),
-        in_parallel=isinstance(cells, Array),
+        in_parallel=stored_behind(cells) is not None,
         held_per_byte=held,
         comfortable_bytes=_comfortable_bytes(cells),
         fixed_bytes=fixed,
@@ -92,16 +93,16 @@ def _plan_route(target: StoredArray, cells: Cells, job: Job, parent: StoredArray
 def _most_workers(target: StoredArray, cells: Cells, job: Job) -> int:
     if job.scheduler is not None:
         return 1  # Each of the cluster's tasks has the whole budget.
-    stores = [target.store, *([stored_of(cells).store] if isinstance(cells, Array) else [])]
+    stores = [target.store, *([source.store] if (source := stored_behind(cells)) else [])]
     waits = target.store.access.fsync or any(store.concurrency > 1 for store in stores)
     return shard_workers(target) if waits else min(shard_workers(target), thread_count())
 
 
 def _comfortable_bytes(cells: Cells) -> int:
     """Small blocks stay in the processor's cache; large ones keep many requests in flight."""
-    if not isinstance(cells, Array):
+    if not (source := stored_behind(cells)):
         return 4 << 20
-    return 2 << 20 if stored_of(cells).store.has_files else 64 << 20
+    return 2 << 20 if source.store.has_files else 64 << 20
 
 
 def _absent_means_same(source: StoredArray, target: StoredArray) -> bool:
@@ -191,7 +192,7 @@ def _outlines(dataset: Dataset) -> dict[str, _Outline]:
     outlines = {}
     for path, node in dataset.arrays.items():
         cells = node.cells
-        chunks: Chunks = cells.chunks if isinstance(cells, Array) else "auto"
+        chunks: Chunks = cells.chunks if stored_behind(cells) else "auto"
         outlines[path] = _Outline(cells.shape, cells.dtype, node.dimension_names, chunks)
     for path, derived in dataset.derived.items():
         outlines[path] = outlines[derived.parent]._replace(shape=derived.shape, chunks="auto")

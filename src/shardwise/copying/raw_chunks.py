@@ -25,7 +25,7 @@ from shardwise.format.shard_index import ABSENT
 from shardwise.kernel import crc32c
 
 
-class Batch(NamedTuple):
+class RawChunks(NamedTuple):
     """Stored chunks, whose bytes follow each other in `data`."""
 
     coords: Indices
@@ -47,7 +47,7 @@ def repack_shard(occupancy: Occupancy, target: StoredArray, number: int, batch_b
     commit_shard(target, number, produce, Cover.ALL)
 
 
-def _check(source: StoredArray, batch: Batch) -> None:
+def _check(source: StoredArray, batch: RawChunks) -> None:
     pipeline, nbytes = source.metadata.pipeline, source.metadata.chunk_nbytes
     assert pipeline
     for at, (start, stop) in enumerate(itertools.pairwise([0, *batch.lengths.cumsum().tolist()])):
@@ -56,17 +56,17 @@ def _check(source: StoredArray, batch: Batch) -> None:
             read(source, box_request(source.geometry.chunk_box(batch.coords[at].tolist())))
 
 
-def _from_files(occupancy: Occupancy, box: Box, batch_bytes: int) -> Iterator[Batch]:
+def _from_files(occupancy: Occupancy, box: Box, batch_bytes: int) -> Iterator[RawChunks]:
     source, numbers = occupancy.source, occupancy.shards_in(box)
     step = max(1, batch_bytes // source.metadata.chunk_nbytes)
     for at in range(0, len(numbers), step):
         data, lengths = fetch_files(source, some := numbers[at : at + step])
         stored = lengths != ABSENT
         coords = np.column_stack(np.unravel_index(some[stored], source.geometry.shard_grid))
-        yield Batch(coords, lengths[stored], data)
+        yield RawChunks(coords, lengths[stored], data)
 
 
-def _from_shards(occupancy: Occupancy, box: Box, batch_bytes: int) -> Iterator[Batch]:
+def _from_shards(occupancy: Occupancy, box: Box, batch_bytes: int) -> Iterator[RawChunks]:
     source, geometry = occupancy.source, occupancy.source.geometry
     for number, shard, coords in occupancy.chunks_in(box):
         places = shard.index[coords % geometry.chunks_per_shard @ geometry.slot_keys]
@@ -79,7 +79,7 @@ def _from_shards(occupancy: Occupancy, box: Box, batch_bytes: int) -> Iterator[B
                 data = _read_range(source, number, shard, first, int(stops[run].max()))
                 spans = map(slice, (starts[run] - first).tolist(), (stops[run] - first).tolist())
                 chunks = memoryview(b"".join(map(data.__getitem__, spans)))
-                yield Batch(coords[run], (stops[run] - starts[run]), chunks)
+                yield RawChunks(coords[run], (stops[run] - starts[run]), chunks)
 
 
 def _read_range(

@@ -3,26 +3,25 @@
 import functools
 import itertools
 import math
-import typing
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise.array import Array, stored_of
+from shardwise.copying.any_array import StoredCells, stored_behind
 from shardwise.copying.dataset import Cells
 from shardwise.copying.plan import Fill
 from shardwise.copying.raw_chunks import repack_shard
 from shardwise.copying.sparse import Occupancy
 from shardwise.copying.staging import Hop, Route
-from shardwise.engine.commit import Cover, Encoded, commit_shard
+from shardwise.copying.write_shard import copy_shard
+from shardwise.engine.commit import Cover
+from shardwise.engine.read import read
 from shardwise.engine.requests import box_request
-from shardwise.engine.shards import Shard
 from shardwise.engine.small_files import has_small_files, read_small_files
 from shardwise.engine.stored_array import StoredArray
-from shardwise.engine.write import broadcast, cast, encode
 from shardwise.format.geometry import (
     Box,
     Shape,
@@ -76,69 +75,6 @@ def recorded_cuts(journal: Journal) -> Iterator[tuple[Cut, Indices]]:
         for span in journal.unfinished(stage, len(is_left)):
             is_left[span.start : span.stop] = True
         yield from zip(cuts, map(np.flatnonzero, np.split(is_left, ends[:-1])), strict=True)
-
-
-_LARGE_BYTES = 8 << 20
-
-
-def copy_shard(
-    target: StoredArray,
-    number: int,
-    read_box: Callable[[Box], Any],
-    block: Shape | list[Box],
-    cover: Cover,
-) -> None:
-    """One block is in memory at a time.
-
-    `block` is a multiple of the target's chunks, or lists the only blocks that hold anything.
-    """
-    whole = target.geometry.shard_box(number)
-
-    def produce(old: Shard | None) -> Iterator[Encoded]:
-        for box in block if isinstance(block, list) else split_box(whole, block):
-            batches = encode_box(target, box, read_box(box), old)
-            is_large = math.prod(box_shape(box)) * target.metadata.dtype.itemsize > _LARGE_BYTES
-            yield from map(_detached, batches) if is_large else batches
-
-    commit_shard(target, number, produce, cover)
-
-
-def _detached(batch: Encoded) -> Encoded:
-    """A part keeps its block in memory, and its writer may hold it while the next one is read."""
-    return batch._replace(parts=[b"".join(typing.cast("Iterable[memoryview]", batch.parts))])
-
-
-def encode_box(target: StoredArray, box: Box, values: Any, old: Shard | None) -> Iterator[Encoded]:
-    """The chunks of a box that lies within one shard."""
-    coder, request = target.coder(writing=True), box_request(box)
-    cells = broadcast(coder.to_cells(cast(values, target.metadata.dtype)), request.shape)
-    for plan in request.plans(coder, cells):
-        for _, first, last in plan.shards:
-            yield from encode(target, coder, plan, first, last, old)
-
-
-def copy_block(target: StoredArray, nbytes: int) -> Shape:
-    """The most chunks of a shard that fit in `nbytes` (at least one), filling last axes first."""
-    geometry = target.geometry
-    spans = tuple(map(min, geometry.chunks_per_shard, geometry.chunk_grid))
-    counts = _counts(nbytes // target.metadata.chunk_nbytes, spans)
-    axes = zip(counts, spans, geometry.chunks, geometry.shards, strict=True)
-    return tuple(shard if count >= span else count * chunk for count, span, chunk, shard in axes)
-
-
-def shard_block(target: StoredArray, nbytes: int) -> Shape:
-    """The most whole shards that fit in `nbytes` (at least one), filling last axes first."""
-    counts = _counts(nbytes // max(1, target.shard_nbytes), target.geometry.shard_grid)
-    return tuple(n * shard for n, shard in zip(counts, target.geometry.shards, strict=True))
-
-
-def _counts(total: int, grid: Shape) -> list[int]:
-    """How many of a grid's blocks to take along each axis, for at most `total` or else one."""
-    counts: list[int] = []
-    for length in reversed(grid):
-        counts.insert(0, max(1, min(total, length)))
-        total //= counts[0]
-    return counts
 
 
 # Temporary arrays lie beside the journal, where every worker and a resumed job find them.
@@ -288,17 +224,18 @@ def _first_pass(fill: Fill, target: StoredArray, hop: Hop) -> _Pass:
 
 
 def _reader(cells: Cells, hop: Hop) -> Callable[[Box], Any]:
-    if isinstance(cells, Array) and has_small_files(stored_of(cells)):
-        return functools.partial(read_small_files, stored_of(cells))
-    if isinstance(cells, Array) and not hop.copy.in_parallel:
-        return functools.partial(_read_chunk_by_chunk, cells)
+    source = stored_behind(cells)
+    if source and has_small_files(source):
+        return functools.partial(read_small_files, source)
+    if source and not hop.copy.in_parallel:
+        return functools.partial(_read_chunk_by_chunk, source)
     return cells.__getitem__
 
 
-def _read_chunk_by_chunk(source: Array, box: Box) -> Any:
-    values = np.empty(box_shape(box), source.dtype)
-    for part in split_box(box, source.chunks):
-        source.read(part, values[relative_to(part, box)])
+def _read_chunk_by_chunk(source: StoredArray, box: Box) -> Any:
+    values = np.empty(box_shape(box), source.metadata.dtype)
+    for part in split_box(box, source.geometry.chunks):
+        read(source, box_request(part), values[relative_to(part, box)])
     return values
 
 
@@ -354,5 +291,9 @@ def _staged_passes(fill: Fill, route: Route, scratch: Store) -> Iterator[_Pass]:
     yield _first_pass(fill, arrays[0], route.hops[0])
     for source, target, hop in zip(arrays, [*arrays[1:], fill.target], route.hops[1:], strict=True):
         yield _Pass(
-            target, Array(source).read, hop.block, hop.copy.task(hop.block), Occupancy.of(source)
+            target,
+            StoredCells(source).__getitem__,
+            hop.block,
+            hop.copy.task(hop.block),
+            Occupancy.of(source),
         )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardwise.array import stored_of
-from shardwise.copying.run import copy_block, shard_block
+from shardwise.copying.block_size import run_of_chunks, run_of_shards
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import needs_extra
 from shardwise.format.geometry import Shape, box_shape, split_box
@@ -38,8 +38,8 @@ def to_dask(array: Any, *, storage_options: StorageOptions = None) -> "dask.arra
 
 
 def _blocks(stored: StoredArray, nbytes: int) -> tuple[Shape, ...]:
-    outer = shard_block(stored, nbytes)
-    inner = outer if stored.shard_nbytes <= nbytes else copy_block(stored, nbytes)
+    outer = run_of_shards(stored, nbytes)
+    inner = outer if stored.shard_nbytes <= nbytes else run_of_chunks(stored, nbytes)
     return tuple(map(_cuts, stored.geometry.shape, outer, inner))
 
 

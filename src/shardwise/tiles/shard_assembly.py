@@ -13,7 +13,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.copying.run import copy_block, encode_box
+from shardwise.copying.block_size import run_of_chunks
+from shardwise.copying.write_shard import encode_box
 from shardwise.engine.commit import Cover, Encoded, commit_shard
 from shardwise.engine.requests import box_request
 from shardwise.engine.shards import Shard
@@ -331,7 +332,7 @@ def _sizes(stored: StoredArray, memory: int, blending: bool) -> tuple[Shape, int
     """The shape of a block, and how many threads may encode and commit within `memory`."""
     # A block is in memory as pieces, as cells and encoded. A blend's cells are float64.
     growth = 8 if blending else 1
-    block = copy_block(stored, min(_BLOCK_BYTES, memory // 16) // growth)
+    block = run_of_chunks(stored, min(_BLOCK_BYTES, memory // 16) // growth)
     to_encode = 4 * growth * math.prod(block) * stored.metadata.dtype.itemsize + 1
     to_commit = to_encode if stored.store.has_files else 3 * stored.shard_nbytes + 1
     # The kernel shares out the chunks of one block, so few callers keep it busy. NumPy does not.

@@ -2,7 +2,6 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,7 +12,6 @@ from shardwise.copying.plan import Fill, plan_dataset, plan_fill
 from shardwise.copying.raw_chunks import same_compressors
 from shardwise.copying.run import run_fills
 from shardwise.engine.stored_array import StoredArray
-from shardwise.errors import StoreError
 from shardwise.format.axes import PerAxis
 from shardwise.format.compressors import Compressors
 from shardwise.format.documents import METADATA_KEYS, Document, group_document
@@ -28,7 +26,7 @@ from shardwise.nodes.documents import publish_node
 from shardwise.ome.plan_levels import with_levels
 from shardwise.sources import open_dataset
 from shardwise.stores import StorageOptions
-from shardwise.stores.base import ANY_VERSION, Access, Part, Store, clean_path
+from shardwise.stores.base import ANY_VERSION, Access, Store, clean_path
 from shardwise.stores.local.store import LocalStore
 from shardwise.stores.strays import is_stray
 from shardwise.text import Size, parse_size
@@ -221,18 +219,7 @@ class _Carrier:
 
     def __call__(self, number: int) -> None:
         path, (source, key) = self._files[number]
-        self._target.update(path, lambda commit: commit(_parts(source, key), ANY_VERSION))
-
-
-def _parts(store: Store, key: str) -> Iterator[Part]:
-    found, at = store.read(key, 0, store.request_bytes), 0
-    while found:
-        yield found.data
-        at += len(found.data)
-        if at >= found.size:
-            return
-        found = store.read(key, at, at + store.request_bytes, found.version)
-    raise StoreError(f"{store}/{key} was deleted while the job ran.")
+        self._target.update(path, lambda commit: commit(source.stream(key), ANY_VERSION))
 
 
 def _height(path: str) -> int:
