@@ -118,8 +118,9 @@ def _true_dtype(data: Any) -> np.dtype[Any]:
     It also has the true type, which for a packed netCDF variable is not its `dtype`.
     """
     if library_of(data) == "dask":
-        return np.dtype(data.dtype)
+        declared: np.dtype[Any] = data.dtype
+        return declared
     first = np.asarray(data[(slice(1),) * len(data.shape)])
-    dtype = first.dtype if first.dtype.kind in "biufc" else np.dtype(data.dtype)
+    dtype: np.dtype[Any] = first.dtype if first.dtype.kind in "biufc" else np.dtype(data.dtype)
     is_text = dtype == np.dtype(object) and first.size and isinstance(first.flat[0], str)
     return np.dtypes.StringDType() if is_text or dtype == np.dtype(str) else dtype
