@@ -18,7 +18,7 @@ from shardwise.engine.stored_array import StoredArray
 from shardwise.format.geometry import Geometry, blocks_touched, split_box
 from shardwise.format.limits import MAX_CHUNK_BYTES
 from shardwise.format.metadata import new_array
-from shardwise.jobs.runner import Job
+from shardwise.jobs.old import Job
 from shardwise.nodes.documents import publish_node
 from shardwise.stores import open_store
 from shardwise.stores.base import Access

@@ -18,9 +18,8 @@ from support.commands import shardwise
 
 import shardwise as sw
 from shardwise.copying import run as passes
-from shardwise.jobs import runner
-from shardwise.jobs.journal import Journal
-from shardwise.jobs.runner import Job
+from shardwise.jobs import old as runner
+from shardwise.jobs.old import Job, Journal
 from shardwise.nodes.documents import JOURNAL_KEY
 from shardwise.stores import open_store
 from shardwise.stores.base import Access

@@ -57,7 +57,7 @@ def command(
     from humanfriendly import format_timespan
     from humanfriendly.text import pluralize
 
-    from shardwise.jobs.runner import Job
+    from shardwise.jobs.old import Job
     from shardwise.ome.plan_levels import with_levels
     from shardwise.sources import open_dataset
     from shardwise.stores.base import Access

@@ -17,7 +17,7 @@ from shardwise.engine.write import shard_workers
 from shardwise.errors import ArgumentError
 from shardwise.format.axes import Names, PerAxis
 from shardwise.format.geometry import Shape
-from shardwise.jobs.runner import Job
+from shardwise.jobs.old import Job
 from shardwise.kernel import thread_count
 from shardwise.layout.choose import Chunks, Layout, Shards, best_layouts, gather_needs
 from shardwise.layout.cost_model import StorageKind

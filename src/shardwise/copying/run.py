@@ -37,8 +37,8 @@ from shardwise.format.geometry import (
 )
 from shardwise.format.metadata import new_array
 from shardwise.format.selection import Indices
-from shardwise.jobs.journal import Journal, digest
-from shardwise.jobs.runner import Job
+from shardwise.jobs.journal import digest
+from shardwise.jobs.old import Job, Journal
 from shardwise.stores.base import Store
 from shardwise.stores.local.trees import remove_tree
 

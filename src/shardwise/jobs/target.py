@@ -1,20 +1,210 @@
-"""Make room for a new array or group, without ever harming what is not ours to replace."""
+"""The one way to make a new array or group: check the place, claim it, build, and publish.
 
-from collections.abc import Callable, Iterable
+    target = Target(store, job, reads)
+    with target.claim(settings, sources) as journal:
+        job.run(journal, task, count, workers)   # The tasks write shards below `target.work`.
+        target.publish(documents)
+
+A job that changes a node where it lies needs only a `Journal`.
+"""
+
+import itertools
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 from shardwise.errors import ArgumentError, ExistsError
-from shardwise.format.documents import NODE_KEYS
-from shardwise.nodes.documents import JOURNAL_KEY, withdraw_node
+from shardwise.format.documents import NODE_KEYS, V3_KEY, Document, dump_document
+from shardwise.jobs.journal import Journal, Rivals, Settings, check_idle
+from shardwise.jobs.runner import Job
+from shardwise.jobs.source import Source
+from shardwise.nodes.documents import JOURNAL_KEY, publish_node, withdraw_node
 from shardwise.stores.base import Store
+from shardwise.stores.local.store import LocalStore
+from shardwise.stores.local.trees import can_move, move_tree, remove_tree
 from shardwise.stores.strays import is_stray
+from shardwise.threads import run_all
 
 T = TypeVar("T")
 
+# Temporary arrays lie here, beside the journal, where every worker and a resumed job find them.
+SCRATCH = ".shardwise-scratch"
+# Where the old node lies from the first step of a replacement until the last.
+_OLD = f"{SCRATCH}/old"
 # Never stored: only its lock is used.
 _TURN_KEY = ".shardwise-turn"
-# How long to wait for a creator where no lock tells whether it is alive.
+# How long to wait for a creator where there are no locks.
 _PATIENCE_SECONDS = 60
+_DOCUMENT_WORKERS = 8
+
+
+class Target:
+    """Making one refuses a place that is taken, or that overlaps what the job `reads`.
+
+    Nothing is written before `claim`. An old node stays until the new one is whole, wherever a
+    folder can be renamed: the new one is then built in a folder beside it.
+    """
+
+    def __init__(
+        self, store: Store, job: Job, reads: Iterable[Store] = (), rivals: Rivals = "refuse"
+    ) -> None:
+        self.store, self._job, self._rivals = store, job, rivals
+        self.work = store  # Where the nodes are built.
+        is_movable = can_move(store) and not f"{os.path.realpath('.')}/".startswith(f"{store}/")
+        self._beside = folder_beside(store) if is_movable else None
+        for place in filter(None, (store, self._beside)):
+            check_apart(place, reads := list(reads))
+        store.check_writable()
+        if isinstance(store, LocalStore) and os.path.isfile(store.root):
+            raise ExistsError(f"{store} is a file. Choose a new or empty folder.")
+        self._is_occupied = holds_node(store)
+        self._is_whole = self._is_occupied and any(map(store.stat, NODE_KEYS))
+        self._choose_work()
+
+    def __str__(self) -> str:
+        return str(self.store)
+
+    @property
+    def deletes_first(self) -> bool:
+        """Whether what is there is deleted before the sources are read."""
+        return self._is_occupied and self.work is self.store
+
+    def _choose_work(self) -> None:
+        store, job, beside = self.store, self._job, self._left_beside()
+        if self._rivals == "refuse" and (self._is_occupied or beside):
+            for place in filter(None, (store, beside)):
+                check_idle(place)
+        is_unfinished = self._is_occupied and bool(store.stat(JOURNAL_KEY))
+        is_midway = bool(beside and beside.child(_OLD).names())
+        if job.resume and beside and beside.stat(JOURNAL_KEY):
+            self.work = beside
+        elif job.resume and is_unfinished:
+            return
+        elif not job.overwrite and (self._is_occupied or is_midway):
+            raise self._taken(is_unfinished or is_midway)
+        elif self._beside and (self._is_whole or is_midway):
+            self.work = self._beside
+        if self.work is beside and self._is_whole and not job.overwrite:
+            raise self._taken(False)
+
+    def _left_beside(self) -> Store | None:
+        return self._beside if self._beside and os.path.isdir(str(self._beside)) else None
+
+    def _taken(self, is_unfinished: bool) -> ExistsError:
+        if is_unfinished:
+            return unfinished_job(self.store, self._job)
+        return ExistsError(f"{self.store} already exists. To replace it, use overwrite.")
+
+    @contextmanager
+    def claim(
+        self, settings: Settings | None = None, sources: Iterable[Source] = ()
+    ) -> Iterator[Journal]:
+        """Own the place, and empty it or take up its unfinished job. End the block with `publish`.
+
+        A job that cannot be resumed gives no `settings`.
+        """
+        self._job.check_scheduler()
+        self._journal = journal = Journal(self.work, rivals=self._rivals)
+        with ExitStack() as self._old_claim, ExitStack() as stack:
+            if self.work is not self.store:
+                stack.callback(_remove_if_empty, self.work)
+            stack.enter_context(journal)
+            if self.work is not self.store:
+                self._hold_old(self.work)
+            self._begin(journal, settings, list(sources))
+            try:
+                yield journal
+            except BaseException:
+                if settings is None and journal.store is not self.store:
+                    self._give_up(journal)
+                raise
+
+    def _hold_old(self, beside: Store) -> None:
+        """Keep other jobs from the old node, which a killed replacement may have moved away."""
+        if beside.child(_OLD).names() and not holds_node(self.store):
+            remove_tree(self.store)
+            move_tree(beside.child(_OLD), self.store)
+        self._old_claim.enter_context(Journal(self.store, rivals=self._rivals).held())
+        with suppress(OSError):  # Only its owner may change a folder's mode.
+            shutil.copymode(str(self.store), str(beside))
+
+    def _begin(self, journal: Journal, settings: Settings | None, sources: list[Source]) -> None:
+        job, in_place = self._job, self.work is self.store
+        if job.resume and settings is not None and journal.resume(settings, sources):
+            return
+        is_used = journal.earlier is not None or self.deletes_first
+        if is_used and not job.overwrite:
+            raise unfinished_job(self.store, job)
+        journal.start(None if is_used else settings, sources)
+        if not self._is_whole and self.store.stat(V3_KEY):
+            journal.delete()
+            raise ExistsError(f"{self.store} already exists: another job has just made it.")
+        if is_used:
+            _empty(journal)
+            journal.start(settings, sources)
+        if in_place and (beside := self._left_beside()):
+            clear_node(beside)
+            _remove_if_empty(beside)
+
+    def _give_up(self, journal: Journal) -> None:
+        """Remove a replacement that cannot be resumed, unless the old node is already in it."""
+        with suppress(OSError):
+            if not self.work.child(_OLD).names():
+                _empty(journal)
+                journal.delete()
+
+    def publish(self, documents: Mapping[str, Document]) -> None:
+        """Store the documents, by path with "" for the root, and make the new node the target."""
+        self._journal.settle()
+        write_members(self.work, documents)
+        if self.work is self.store:
+            was_swapped = bool(self._is_whole and self._job.resume)
+        else:
+            self.work.put(V3_KEY, [dump_document(documents[""])])
+            self._swap()
+            was_swapped = True
+        is_member = was_swapped and _lies_in_group(self.store)
+        if is_member:
+            withdraw_node(self.store)  # The groups above forget the old members.
+        if is_member or self.work is self.store:
+            publish_node(self.store, documents[""])
+        remove_tree(self.store.child(SCRATCH))
+
+    def _swap(self) -> None:
+        """Wherever this is cut short, the next job finds the journal, and the old node with it."""
+        if os.path.exists(str(self.store)):
+            remove_tree(old := self.work.child(_OLD))
+            move_tree(self.store, old)
+        move_tree(self.work, self.store)
+        self._journal.store = self.store
+        self._old_claim.close()  # A file server cannot delete a folder with an open file.
+
+
+def write_members(root: Store, documents: Mapping[str, Document]) -> None:
+    """Store all documents but the root's. Members precede their group, so what opens is whole."""
+
+    def depth(path: str) -> int:
+        return path.count("/")
+
+    def write(path: str) -> None:
+        root.put(f"{path}/{V3_KEY}", [dump_document(documents[path])])
+
+    paths = sorted(documents.keys() - {""}, key=depth, reverse=True)
+    for _, level in itertools.groupby(paths, depth):
+        run_all(write, list(level), _DOCUMENT_WORKERS)
+
+
+def folder_beside(place: Store) -> Store:
+    """Where the replacement of a local folder or file is built."""
+    folder, name = os.path.split(str(place))
+    return LocalStore(f"{folder}/.{name}.shardwise-new", place.access)
+
+
+def unfinished_job(store: Store, job: Job) -> ExistsError:
+    advice = "Go on with resume, or start" if job.resume is False else "Start"
+    return ExistsError(f"{store} holds an unfinished job. {advice} again with overwrite.")
 
 
 def holds_node(store: Store, *, for_group: bool = False) -> bool:
@@ -69,8 +259,21 @@ def check_apart(target: Store, sources: Iterable[Store]) -> None:
 
 
 def clear_node(store: Store) -> None:
-    """Delete a node. If this is cut short, what is left cannot be opened but can be replaced."""
-    store.put(JOURNAL_KEY, [b"{}"])
-    withdraw_node(store)
-    store.clear(keep=JOURNAL_KEY)
-    store.put(JOURNAL_KEY, None)
+    """Delete a node, unless a job is at work on it. What a kill leaves can be overwritten."""
+    with Journal(store) as journal:
+        journal.start()
+        _empty(journal)
+
+
+def _empty(journal: Journal) -> None:
+    withdraw_node(journal.store)
+    journal.store.clear(keep=journal.own_keys)
+
+
+def _lies_in_group(store: Store) -> bool:
+    return any(os.path.exists(f"{store.parent()}/{key}") for key in NODE_KEYS)
+
+
+def _remove_if_empty(folder: Store) -> None:
+    with suppress(OSError):
+        os.rmdir(str(folder))

@@ -18,8 +18,7 @@ from shardwise.format.documents import Document, dump_document, group_document
 from shardwise.format.metadata import new_array
 from shardwise.group import Group, store_of
 from shardwise.hierarchy.as_dataset import open_hierarchy
-from shardwise.jobs.journal import Journal
-from shardwise.jobs.runner import Job
+from shardwise.jobs.old import Job, Journal
 from shardwise.jobs.target import holds_node
 from shardwise.nodes.documents import (
     JOURNAL_KEY,
@@ -179,7 +178,7 @@ def _make_room(root: Store, old: Dataset, wanted: list[Store], doomed: list[Stor
     _describe(root, with_levels(old, 1, 1))
     for folder in doomed:
         withdraw_node(folder)
-        folder.clear(keep=JOURNAL_KEY)  # The mark goes last.
+        folder.clear(keep=(JOURNAL_KEY,))  # The mark goes last.
         remove_tree(folder)
     for folder in wanted:
         folder.put(JOURNAL_KEY, mark)

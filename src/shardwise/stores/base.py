@@ -169,10 +169,10 @@ class Store(ABC):
         with self.transaction(key) as commit:  # Never retried: `parts` may run only once.
             commit(parts, ANY_VERSION)
 
-    def clear(self, keep: str) -> None:
-        """Delete everything but the value `keep`."""
+    def clear(self, keep: tuple[str, ...] = ()) -> None:
+        """Delete everything but the values `keep`, which lie at the top."""
         for entry in list(self.entries()):
-            if entry.key != keep:
+            if entry.key not in keep:
                 self.put(entry.key, None)
 
     def check_writable(self) -> None:

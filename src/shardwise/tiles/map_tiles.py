@@ -21,8 +21,8 @@ from shardwise.format.compressors import Compressors
 from shardwise.format.dtypes import storable_dtype
 from shardwise.format.geometry import Geometry, Shape, ceil_div
 from shardwise.format.metadata import new_array
-from shardwise.jobs.journal import Journal
-from shardwise.jobs.runner import Job, progress_bar
+from shardwise.jobs.old import Job, Journal
+from shardwise.jobs.runner import progress_bar
 from shardwise.jobs.target import check_apart
 from shardwise.layout.choose import Chunks, Shards, choose_layout, is_auto
 from shardwise.nodes.documents import publish_node

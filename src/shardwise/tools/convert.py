@@ -18,7 +18,7 @@ from shardwise.format.documents import METADATA_KEYS, Document, group_document
 from shardwise.format.dtypes import storable_dtype
 from shardwise.format.metadata import new_array
 from shardwise.group import Group
-from shardwise.jobs.runner import Job
+from shardwise.jobs.old import Job
 from shardwise.layout.choose import Chunks, Layout, Shards
 from shardwise.layout.read_patterns import Reads
 from shardwise.nodes.consolidated import with_catalog

@@ -9,14 +9,14 @@ from shardwise.copying.run import SCRATCH
 from shardwise.errors import ExistsError
 from shardwise.format.documents import NODE_KEYS, Document
 from shardwise.jobs.journal import digest
-from shardwise.jobs.runner import Job
+from shardwise.jobs.old import Job
 from shardwise.jobs.target import check_apart, clear_node, holds_node
 from shardwise.nodes.documents import JOURNAL_KEY, publish_node, withdraw_node
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store
 from shardwise.stores.local.store import LocalStore
 from shardwise.stores.local.trees import can_move, move_tree, remove_tree
-from shardwise.tools.pack import archive_target, check_archive_target, pack
+from shardwise.tools.pack import _ArchiveFile, pack
 
 
 @dataclass(frozen=True)
@@ -83,10 +83,9 @@ def choose_destination(
     """Refuses a target that is in the way, or that overlaps the source. Writes nothing."""
     name = os.fsdecode(location).rstrip("/") if isinstance(location, str | os.PathLike) else ""
     if name.lower().endswith((".zip", ".ozx")):
-        archive = archive_target(name, access, storage_options)
-        check_apart(target := archive.folder.child(archive.name), dataset.places)
         is_ome = "ome" in dataset.groups.get("", {})
-        check_archive_target(archive, is_ome=is_ome, overwrite=job.overwrite)
+        file = _ArchiveFile(name, access, storage_options, job.overwrite, dataset.places, is_ome)
+        target = file.folder.child(file.name)
         destination: InPlace = Archive(target, _workshop(target), name, storage_options)
     else:
         check_apart(target := open_store(location, access, storage_options), dataset.places)

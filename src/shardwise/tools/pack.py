@@ -4,7 +4,8 @@ import json
 import os
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from natsort import natsort_keygen
@@ -13,12 +14,17 @@ from shardwise import opening
 from shardwise.errors import ArgumentError, ExistsError, ShardwiseError, StoreError
 from shardwise.format.documents import METADATA_KEYS, V3_KEY, Document
 from shardwise.group import store_of
-from shardwise.jobs.runner import progress_bar
-from shardwise.jobs.target import check_apart
-from shardwise.nodes.documents import JOURNAL_KEY, find_node, read_node
+from shardwise.jobs.file_target import FileTarget
+from shardwise.jobs.journal import Journal, Settings, digest
+from shardwise.jobs.runner import Job, progress_bar
+from shardwise.jobs.source import Source
+from shardwise.jobs.target import Target, folder_beside, write_members
+from shardwise.nodes.documents import JOURNAL_KEY, find_node, publish_node, read_node
 from shardwise.stores import StorageOptions, open_store
-from shardwise.stores.base import ANY_VERSION, Access, Commit, Conflict, Entry, Part, Store, Version
+from shardwise.stores.base import ANY_VERSION, Access, Conflict, Entry, Part, Store, Version
 from shardwise.stores.local.files import File, FileRange, part_length
+from shardwise.stores.local.store import LocalStore
+from shardwise.stores.local.trees import remove_tree
 from shardwise.stores.strays import is_stray
 from shardwise.stores.zip.records import ZipEntry, end_records
 from shardwise.stores.zip.store import open_zip
@@ -27,14 +33,6 @@ from shardwise.threads import run_all
 # Files are fetched side by side in batches. What is larger than a batch goes through a file.
 _BATCH_FILES = 64
 _BATCH_BYTES = 32 << 20
-
-
-class ArchiveTarget(NamedTuple):
-    folder: Store
-    name: str
-
-    def __str__(self) -> str:
-        return f"{str(self.folder).rstrip('/')}/{self.name}"
 
 
 class _Content(NamedTuple):
@@ -58,59 +56,102 @@ def pack(
     """
     store = store_of(opening.open(source))
     version = _ome_version(read_node(store))
-    archive = archive_target(target, Access(True, fsync, locking), storage_options)
-    check_apart(archive.folder.child(archive.name), [store])
-    check_archive_target(archive, is_ome=version is not None, overwrite=overwrite)
-    entries = _entries_in_order(store)
-    about = {"ome": {"version": version, "zipFile": {"centralDirectory": {"jsonFirst": True}}}}
-    comment = json.dumps(about).encode() if version else b""
+    access = Access(True, fsync, locking)
+    archive = _ArchiveFile(target, access, storage_options, overwrite, [store], bool(version))
+    with archive.claim():
+        archive.fill(store, progress)
 
-    def write(commit: Commit) -> None:
-        _check_free(archive, overwrite)  # Again, now that we hold the lock.
+
+def is_archive_name(target: Any) -> bool:
+    return _location(target).lower().endswith((".ozx", ".zip"))
+
+
+class _ArchiveFile(FileTarget):
+    def __init__(
+        self,
+        target: Any,
+        access: Access,
+        storage_options: StorageOptions,
+        overwrite: bool,
+        reads: Iterable[Store],
+        is_ome: bool,
+    ) -> None:
+        if not is_archive_name(target):
+            raise ArgumentError("The target must be a path or URL that ends in .ozx or .zip.")
+        above, slash, name = _location(target).rpartition("/")
+        folder = open_store(above or slash or ".", access, storage_options)
+        super().__init__(folder, name, overwrite, reads)
+        if name.lower().endswith(".ozx"):
+            if not is_ome:
+                raise ArgumentError(
+                    f"{self}: an .ozx file holds OME-Zarr 0.5 or later, and the source is not "
+                    "that. `shardwise convert` upgrades older OME-Zarr; for anything else, use "
+                    ".zip."
+                )
+            if folder.stat(V3_KEY):
+                raise ArgumentError(f"{self}: an .ozx file may not lie inside a Zarr hierarchy.")
+
+    def check_replaceable(self) -> None:
+        with suppress(ShardwiseError):
+            if find_node(open_zip(self.folder, self.name, "", Access())) is not None:
+                return
+        raise ExistsError(f"{self} is no archive of Zarr data, so shardwise does not replace it.")
+
+    def fill(self, store: Store, progress: bool | None) -> None:
+        version, entries = _ome_version(read_node(store)), _entries_in_order(store)
+        about = {"ome": {"version": version, "zipFile": {"centralDirectory": {"jsonFirst": True}}}}
+        comment = json.dumps(about).encode() if version else b""
         with progress_bar("Packing", len(entries), progress) as advance:
-            commit(_archive_parts(store, entries, comment, advance), ANY_VERSION)
-
-    archive.folder.update(archive.name, write)
+            self.write(_archive_parts(store, entries, comment, advance))
 
 
-def archive_target(target: Any, access: Access, storage_options: StorageOptions) -> ArchiveTarget:
-    location = os.fsdecode(target).rstrip("/") if isinstance(target, str | os.PathLike) else ""
-    folder, slash, name = location.rpartition("/")
-    if not name.lower().endswith((".ozx", ".zip")):
-        raise ArgumentError("The target must be a path or URL that ends in .ozx or .zip.")
-    return ArchiveTarget(open_store(folder or slash or ".", access, storage_options), name)
+class ArchiveTarget:
+    """Stands in for a `Target`: the nodes are built in a local folder, packed, and removed."""
+
+    deletes_first = False
+
+    def __init__(
+        self,
+        target: Any,
+        access: Access,
+        storage_options: StorageOptions,
+        job: Job,
+        reads: Sequence[Store],
+        *,
+        is_ome: bool,
+    ) -> None:
+        self._file = _ArchiveFile(target, access, storage_options, job.overwrite, reads, is_ome)
+        self._job, place = job, self._file.folder.child(self._file.name)
+        if isinstance(place, LocalStore):
+            folder = folder_beside(place)
+        else:  # Under a name that a resumed job can work out.
+            folder = LocalStore(f"{tempfile.gettempdir()}/shardwise-{digest(str(place))}", access)
+        self._folder = Target(folder, job, reads)
+        self.work = folder.child("contents")  # Apart from the journal, which outlives the packing.
+
+    def __str__(self) -> str:
+        return str(self._file)
+
+    @contextmanager
+    def claim(
+        self, settings: Settings | None = None, sources: Iterable[Source] = ()
+    ) -> Iterator[Journal]:
+        with self._file.claim():
+            with self._folder.claim(settings, sources) as self._journal:
+                yield self._journal
+            remove_tree(self._folder.store)
+
+    def publish(self, documents: Mapping[str, Document]) -> None:
+        self._journal.settle()
+        write_members(self.work, documents)
+        publish_node(self.work, documents[""])
+        self._file.fill(self.work, self._job.progress)
+        self._journal.start()  # From here on there is nothing to resume.
+        self._journal.store.clear(keep=self._journal.own_keys)
 
 
-def check_archive_target(archive: ArchiveTarget, *, is_ome: bool, overwrite: bool) -> None:
-    """Raise whatever would stop the archive from being written."""
-    if archive.name.lower().endswith(".ozx"):
-        if not is_ome:
-            raise ArgumentError(
-                f"{archive}: an .ozx file holds OME-Zarr 0.5 or later, and the source is not that. "
-                "`shardwise convert` upgrades older OME-Zarr; for anything else, use .zip."
-            )
-        if archive.folder.stat(V3_KEY):
-            raise ArgumentError(f"{archive}: an .ozx file may not lie inside a Zarr hierarchy.")
-    _check_free(archive, overwrite)
-
-
-def _check_free(archive: ArchiveTarget, overwrite: bool) -> None:
-    if archive.folder.stat(archive.name) is None:
-        if archive.folder.child(archive.name).names():
-            raise ExistsError(f"{archive} is a folder. Choose another name.")
-    elif not overwrite:
-        raise ExistsError(f"{archive} already exists. To replace it, use overwrite.")
-    elif not _holds_zarr(archive):
-        raise ExistsError(
-            f"{archive} is no archive of Zarr data, so shardwise does not replace it."
-        )
-
-
-def _holds_zarr(archive: ArchiveTarget) -> bool:
-    try:
-        return find_node(open_zip(archive.folder, archive.name, "", Access())) is not None
-    except ShardwiseError:
-        return False
+def _location(target: Any) -> str:
+    return os.fsdecode(target).rstrip("/") if isinstance(target, str | os.PathLike) else ""
 
 
 def _ome_version(root: Document) -> str | None:

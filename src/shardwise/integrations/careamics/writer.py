@@ -13,8 +13,7 @@ from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError
 from shardwise.format.documents import group_document
 from shardwise.integrations.careamics.images import Image, find_images
-from shardwise.jobs.journal import Journal
-from shardwise.jobs.runner import Job
+from shardwise.jobs.old import Job, Journal
 from shardwise.jobs.target import check_apart
 from shardwise.layout.choose import Chunks, Shards
 from shardwise.nodes.documents import publish_node

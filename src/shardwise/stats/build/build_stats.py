@@ -14,7 +14,7 @@ from shardwise.errors import ArgumentError, ExistsError
 from shardwise.format.axes import Axis, PerAxis, per_axis
 from shardwise.format.documents import Document, dump_document
 from shardwise.format.geometry import whole_box
-from shardwise.jobs.runner import Job
+from shardwise.jobs.old import Job
 from shardwise.jobs.target import check_apart
 from shardwise.nodes.documents import find_node, read_document
 from shardwise.opening import open_array

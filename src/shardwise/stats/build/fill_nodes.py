@@ -16,8 +16,7 @@ from shardwise.format.geometry import (
     intersect,
     whole_box,
 )
-from shardwise.jobs.journal import Journal
-from shardwise.jobs.runner import Job
+from shardwise.jobs.old import Job, Journal
 from shardwise.kernel import thread_count
 from shardwise.stats.build.summarise_blocks import blocks_of, cells_of, fill_leaves
 from shardwise.stats.format.block_sizes import tile_node_bytes

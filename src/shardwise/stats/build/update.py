@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.geometry import Box, Shape, whole_box
-from shardwise.jobs.journal import Journal
-from shardwise.jobs.runner import Job, progress_bar
+from shardwise.jobs.old import Job, Journal
+from shardwise.jobs.runner import progress_bar
 from shardwise.kernel import thread_count
 from shardwise.nodes.documents import publish_node
 from shardwise.stats.build.fill_nodes import count_workers, fill_nodes

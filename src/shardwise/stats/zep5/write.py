@@ -12,7 +12,7 @@ from shardwise.errors import ArgumentError, ExistsError
 from shardwise.format.documents import group_document
 from shardwise.format.geometry import Box, Shape, box_shape, split_box, whole_box
 from shardwise.format.metadata import new_array
-from shardwise.jobs.runner import Job
+from shardwise.jobs.old import Job
 from shardwise.jobs.target import check_apart, clear_node, holds_node
 from shardwise.nodes.documents import JOURNAL_KEY, find_node, publish_node
 from shardwise.stats.format.manifest import AxisSet, lowest

@@ -23,34 +23,46 @@ _no_fork = threading.RLock()  # So that a child knows every descriptor that it i
 
 
 @contextmanager
-def locked(path: str) -> Iterator[int]:
-    """Wait for the lock file at `path`, and yield its descriptor. A dead holder blocks nobody."""
+def locked(path: str, *, wait: bool = True) -> Iterator[int]:
+    """Take the lock file at `path`, and yield its descriptor. A dead holder blocks nobody.
+
+    Without `wait`, a living holder means BlockingIOError.
+    """
     while True:
         with ExitStack() as stack:
-            if (fd := _take(path, stack)) is not None and _leads_to(path, fd):
+            if (fd := _take(path, stack, wait)) is not None and _leads_to(path, fd):
                 yield fd
                 return
 
 
-def _take(path: str, stack: ExitStack) -> int | None:
+def is_locked(path: str) -> bool:
+    """Whether a living process holds the lock file at `path`. This writes nothing."""
+    try:
+        with _holding(path, os.O_RDONLY, wait=False):
+            return False
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+
+
+def _take(path: str, stack: ExitStack, wait: bool) -> int | None:
     """Creating is a step of its own, to tell a forbidden folder from another user's file."""
     with suppress(FileExistsError):
-        return stack.enter_context(_holding(path, os.O_RDWR | os.O_CREAT | os.O_EXCL))
+        return stack.enter_context(_holding(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, wait))
     with suppress(FileNotFoundError):  # Its holder has just renamed it.
         try:
-            return stack.enter_context(_holding(path, os.O_RDWR))
+            return stack.enter_context(_holding(path, os.O_RDWR, wait))
         except PermissionError:
-            _outlast_other_user(path)
+            _outlast_other_user(path, wait)
     return None
 
 
-def _outlast_other_user(path: str) -> None:
+def _outlast_other_user(path: str, wait: bool) -> None:
     """Wait for the holder of a lock file that we may only read, and delete it if it is left.
 
     Readers share their lock, so they take turns through a second one. Otherwise the slower would
     delete the new file of the faster.
     """
-    with _holding(path, os.O_RDONLY) as fd:
+    with _holding(path, os.O_RDONLY, wait) as fd:
         if not _leads_to(path, fd):
             return
         with locked(turn := path + LOCK_SUFFIX):
@@ -62,14 +74,14 @@ def _outlast_other_user(path: str) -> None:
 
 
 @contextmanager
-def _holding(path: str, flags: int) -> Iterator[int]:
+def _holding(path: str, flags: int, wait: bool) -> Iterator[int]:
     """The lock is shared if the file is opened for reading only."""
     with _no_fork:
         fd = os.open(path, flags | os.O_NOFOLLOW, 0o666)
         _open_locks.add(fd)
     try:
         try:
-            _set_lock(fd, fcntl.F_RDLCK if flags == os.O_RDONLY else fcntl.F_WRLCK)
+            _set_lock(fd, fcntl.F_RDLCK if flags == os.O_RDONLY else fcntl.F_WRLCK, wait)
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 raise
@@ -87,12 +99,13 @@ def _holding(path: str, flags: int) -> Iterator[int]:
             os.close(fd)
 
 
-def _set_lock(fd: int, kind: int) -> None:
+def _set_lock(fd: int, kind: int, wait: bool = True) -> None:
     if sys.platform == "linux":
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLKW, struct.pack("hhqqi4x", kind, 0, 0, 0, 0))
+        command = fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK
+        fcntl.fcntl(fd, command, struct.pack("hhqqi4x", kind, 0, 0, 0, 0))
     else:
         operations = {fcntl.F_RDLCK: fcntl.LOCK_SH, fcntl.F_WRLCK: fcntl.LOCK_EX}
-        fcntl.flock(fd, operations.get(kind, fcntl.LOCK_UN))
+        fcntl.flock(fd, operations.get(kind, fcntl.LOCK_UN) | (0 if wait else fcntl.LOCK_NB))
 
 
 def _leads_to(path: str, fd: int) -> bool:

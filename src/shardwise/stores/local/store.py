@@ -113,6 +113,16 @@ class LocalStore(Store):
             return nullcontext(functools.partial(self._commit_first, key))
         return self._locked_transaction(key)
 
+    @contextmanager
+    def lock(self, name: str, *, wait: bool) -> Iterator[int]:
+        """Hold the lock file `name`, and yield its descriptor. Unless we `wait`, EAGAIN if held."""
+        with ExitStack() as stack:
+            with self._reporting("write", name):
+                self._make_folder(self.root)
+                self._mount.warn_if_locks_are_local()
+                fd = stack.enter_context(locked(f"{self.root}/{name}", wait=wait))
+            yield fd
+
     def _commit_first(self, key: str, parts: Iterable[Part] | None, expected: Version) -> None:
         """A lock needs a folder, which is made only once there is something to store in it."""
         if parts is None and expected in (None, ANY_VERSION) and self.open(key) is None:
@@ -176,14 +186,14 @@ class LocalStore(Store):
                 return
             self._sync_folder(os.path.dirname(path))
 
-    def clear(self, keep: str) -> None:
+    def clear(self, keep: tuple[str, ...] = ()) -> None:
         self.check_writable()
         for name in self.names():
             path = f"{self.root}/{name}"
             with self._reporting("delete", name):
                 if os.path.isdir(path) and not os.path.islink(path):
                     shutil.rmtree(path)
-                elif name != keep:
+                elif name not in keep:
                     os.unlink(path)
 
     def _make_folder(self, folder: str) -> None:

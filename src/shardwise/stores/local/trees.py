@@ -8,7 +8,7 @@ from shardwise.stores.local.store import LocalStore
 
 
 def remove_tree(store: Store) -> None:
-    store.clear(keep="")
+    store.clear()
     if isinstance(store, LocalStore):
         with suppress(FileNotFoundError):
             os.rmdir(store.root)

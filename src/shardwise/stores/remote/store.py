@@ -103,9 +103,9 @@ class RemoteStore(Store):
         writing.check_conditions(self._connection, self._prefix)
         return bool(self._connection.notices_deletes)
 
-    def clear(self, keep: str) -> None:
+    def clear(self, keep: tuple[str, ...] = ()) -> None:
         self.check_writable()
-        keys = [self._prefix + entry.key for entry in self._listed() if entry.key != keep]
+        keys = [self._prefix + entry.key for entry in self._listed() if entry.key not in keep]
         for at in range(0, len(keys), _DELETE_BATCH):
             writing.delete(self._connection, keys[at : at + _DELETE_BATCH])
 

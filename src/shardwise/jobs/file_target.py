@@ -1,0 +1,55 @@
+"""A target that is one file, such as an archive. It appears whole or not at all."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from shardwise.errors import ExistsError
+from shardwise.jobs.journal import Journal, check_idle
+from shardwise.jobs.target import check_apart
+from shardwise.stores.base import ANY_VERSION, Part, Store
+
+
+class FileTarget:
+    """Making one refuses a name that is taken, or that lies in what the job `reads`."""
+
+    def __init__(self, folder: Store, name: str, overwrite: bool, reads: Iterable[Store]) -> None:
+        self.folder, self.name, self._overwrite = folder, name, overwrite
+        check_apart(folder.child(name), reads)
+        folder.check_writable()
+        check_idle(folder, name)
+        self._check_free()
+
+    def __str__(self) -> str:
+        return f"{str(self.folder).rstrip('/')}/{self.name}"
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Own the name. End the block with `write`."""
+        with Journal(self.folder, file=self.name) as self._journal:
+            self._journal.start()
+            try:
+                self._check_free()
+                yield
+            except BaseException:
+                self._journal.discard()
+                raise
+
+    def write(self, parts: Iterable[Part]) -> None:
+        def confirmed() -> Iterator[Part]:
+            yield from parts
+            self._journal.settle()
+
+        with self.folder.transaction(self.name) as commit:
+            commit(confirmed(), ANY_VERSION)
+
+    def check_replaceable(self) -> None:
+        """A subclass raises here if the file that is there is not of its kind."""
+
+    def _check_free(self) -> None:
+        if self.folder.stat(self.name) is None:
+            if self.folder.child(self.name).names():
+                raise ExistsError(f"{self} is a folder. Choose another name.")
+        elif not self._overwrite:
+            raise ExistsError(f"{self} already exists. To replace it, use overwrite.")
+        else:
+            self.check_replaceable()
