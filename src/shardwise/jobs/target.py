@@ -126,6 +126,7 @@ class Target:
         if beside.child(_OLD).names() and not holds_node(self.store):
             remove_tree(self.store)
             move_tree(beside.child(_OLD), self.store)
+            self._is_whole = True
         self._old_claim.enter_context(Journal(self.store, rivals=self._rivals).held())
         with suppress(OSError):  # Only its owner may change a folder's mode.
             shutil.copymode(str(self.store), str(beside))
