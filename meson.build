@@ -44,5 +44,5 @@ install_subdir(
   install_dir: py.get_install_dir(),
   install_tag: 'python-runtime',
   exclude_directories: ['kernel/c'],
-  exclude_files: ['kernel/_c.pxd', 'kernel/_chunks.pyx', 'kernel/_files.pyx', 'kernel/_reduce.pyx'],
+  exclude_files: ['kernel/_c.pxd', 'kernel/_chunks.pyx', 'kernel/_files.pxd', 'kernel/_files.pyx', 'kernel/_reduce.pyx'],
 )

@@ -22,7 +22,7 @@ class ShardCache:
         self.renew_lock()
 
     def renew_lock(self) -> None:
-        self._changing = threading.RLock()  # A finalizer may run while its thread holds this.
+        self._changing = threading.RLock()
 
     def get(self, key: Key) -> Shard | None:
         try:
@@ -43,12 +43,6 @@ class ShardCache:
     def drop(self, key: Key) -> None:
         with self._changing, suppress(KeyError):
             self._nbytes -= self._shards.pop(key).index.nbytes
-
-    def drop_array(self, array: int) -> None:
-        # A plain dictionary is copied in one step, whatever other threads do.
-        for key in list(dict.keys(self._shards)):
-            if key[0] == array:
-                self.drop(key)
 
 
 def open_file_allowance() -> int:

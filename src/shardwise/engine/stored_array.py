@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import weakref
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,6 +16,7 @@ from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.shard_index import Index
 from shardwise.kernel import DamagedChunk, crc32c
 from shardwise.stores.base import Entry, Store
+from shardwise.stores.local.files import reason_of
 from shardwise.threads import run_all
 
 _numbers = itertools.count()
@@ -30,7 +30,6 @@ class StoredArray:
         self.number = next(_numbers)
         # Whether writers may bet that a ragged shard in an object store does not exist yet.
         self.edges_seem_new = True
-        weakref.finalize(self, SHARDS.drop_array, self.number).atexit = False
 
     def __reduce__(self) -> tuple[type["StoredArray"], tuple[Store, ArrayMetadata]]:
         return StoredArray, (self.store, self.metadata)
@@ -61,9 +60,11 @@ class StoredArray:
                 f"{self.store} is Zarr v2, which shardwise only reads. "
                 "`shardwise convert` makes a v3 copy."
             )
+        self.store.check_reachable()
 
     def stored_shards(self) -> Iterator[tuple[int, Entry]]:
         """List the shards that exist, in any order."""
+        self.store.check_reachable()
         for entry in self.store.entries() if self.store.can_list else self._entries_by_name():
             if (number := self.metadata.shard_number(entry.key)) is not None:
                 yield number, entry
@@ -92,6 +93,7 @@ class StoredArray:
         key = self.metadata.shard_key(number)
         if self.store.has_files:
             if (file := self.store.open(key)) is None:
+                self.store.check_reachable(key)
                 return None
             try:
                 data = file.read(*self._index_range)
@@ -137,7 +139,7 @@ class StoredArray:
 
     def failure(self, number: int, error: OSError) -> StoreError:
         key = self.metadata.shard_key(number)
-        return StoreError(error.errno, f"Cannot read {self.store}/{key}: {error.strerror}")
+        return StoreError(error.errno, f"Cannot read {self.store}/{key}: {reason_of(error)}")
 
     @cached_property
     def _index_range(self) -> tuple[int, int | None]:

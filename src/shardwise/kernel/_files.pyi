@@ -1,6 +1,22 @@
 import numpy as np
 from numpy.typing import NDArray
 
+class Descriptor:
+    """Closes `fd` with its last user. A `__del__` in Python would swallow a Ctrl-C."""
+
+    def __init__(self, fd: int) -> None: ...
+    @property
+    def fd(self) -> int: ...
+
+class Latency:
+    """Whether calls to a file system wait, judged by the latest of them."""
+
+    def __init__(self, is_slow: bool = False) -> None: ...
+    @property
+    def is_slow(self) -> bool: ...
+    def probe(self, path: str) -> None:
+        """Open `path`, again until that is quick or the file system counts as slow."""
+
 def read_files(paths: list[str], expected_bytes: int) -> tuple[memoryview, NDArray[np.int64]]:
     """The files' bytes one after another, and the length of each: -1 if it does not exist."""
 

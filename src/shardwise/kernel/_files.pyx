@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False
-"""Many small files in one call. Python would drop and take the GIL at every step of each."""
+"""What Python cannot do well with files: close them quietly, time calls, and stat many at once."""
 
 from libc.errno cimport EINTR, EIO, ENOENT, ENOTDIR, errno
 from libc.stdint cimport int64_t, uint8_t
@@ -24,6 +24,44 @@ cdef extern from * nogil:
 cdef enum:
     ABSENT = -1
     NO_ROOM = -1
+
+
+cdef class Descriptor:
+    cdef readonly int fd
+
+    def __cinit__(self):
+        self.fd = -1
+
+    def __init__(self, int fd):
+        self.fd = fd
+
+    def __dealloc__(self):
+        if self.fd >= 0:
+            close(self.fd)
+
+
+cdef class Latency:
+    def __init__(self, bint is_slow=False):
+        if is_slow:
+            sw_assume_slow(&self.seen)
+
+    @property
+    def is_slow(self):
+        return sw_is_slow(&self.seen)
+
+    def probe(self, path):
+        cdef bytes encoded = os.fsencode(path)
+        cdef const char *name = encoded
+        cdef int64_t start
+        cdef int fd
+        with nogil:
+            while not sw_is_slow(&self.seen):
+                start = sw_now_ns()
+                fd = open_file(name, O_RDONLY | O_NONBLOCK | O_CLOEXEC)
+                if fd >= 0:
+                    close(fd)
+                if not sw_note_call(&self.seen, start, 0):
+                    break
 
 
 def read_files(list paths, int64_t expected_bytes):

@@ -115,6 +115,12 @@ class Store(ABC):
         """The value as part of an open file, in a store that `has_files`."""
         raise NotImplementedError
 
+    def check_reachable(self, key: str = "") -> None:  # noqa: B027
+        """Raise StoreError if this tree, or `key` in it, could seem absent though it is not.
+
+        Only a folder can tell: it may have been moved, or lie behind a link that leads nowhere.
+        """
+
     @abstractmethod
     def stat(self, key: str) -> Entry | None: ...
 

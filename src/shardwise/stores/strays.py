@@ -1,9 +1,12 @@
 """Files that lie among the data and are no part of it."""
 
+import re
+
 LOCK_SUFFIX = ".__lock"
 TEMPORARY_SUFFIX = ".__tmp"
 
 _DESKTOP_FILES = (".ds_store", "thumbs.db", "desktop.ini", "__macosx")
+_DELETED_WHILE_OPEN = re.compile(r"\.(nfs|fuse_hidden)[0-9a-f]{4,}")
 
 
 def is_temporary(key: str) -> bool:
@@ -11,7 +14,12 @@ def is_temporary(key: str) -> bool:
     return key.endswith((LOCK_SUFFIX, TEMPORARY_SUFFIX))
 
 
+def is_deleted(key: str) -> bool:
+    """Whether NFS or FUSE keeps a deleted file under this name, until its last user closes it."""
+    return bool(_DELETED_WHILE_OPEN.fullmatch(key.rpartition("/")[2]))
+
+
 def is_stray(key: str) -> bool:
-    """Whether a file is a writer's temporary one, or was left by a file browser."""
+    """Whether a file is a writer's temporary one, or was left by a file browser or server."""
     name = key.rpartition("/")[2].lower()
-    return name in _DESKTOP_FILES or name.startswith("._") or is_temporary(name)
+    return name in _DESKTOP_FILES or name.startswith("._") or is_temporary(name) or is_deleted(name)

@@ -4,6 +4,7 @@ import operator
 import os
 import threading
 import warnings
+import weakref
 from typing import Any, Self
 
 import numpy as np
@@ -26,8 +27,6 @@ class TileWriter:
     Use it in a `with` block, or call `close`. Cells that nothing covered keep their values.
     Whatever waits past `memory` goes to a temporary file.
     """
-
-    _closed = True  # Until `__init__` has succeeded.
 
     def __init__(
         self,
@@ -55,14 +54,8 @@ class TileWriter:
         self._assembler = Assembler(stored, parse_size(memory, "memory"), self._blend, owned)
         self._process, self._closed = os.getpid(), False
         self._writes, self._idle = 0, threading.Condition()
-
-    def __del__(self) -> None:
-        if not self._closed and self._process == os.getpid():
-            warnings.warn(
-                f"The TileWriter for {self._stored.store} was never closed, so its incomplete "
-                "shards were not written. Use it in a `with` block.",
-                stacklevel=2,
-            )
+        # Unlike `__del__`, this runs no code for a closed writer, and so swallows no Ctrl-C.
+        self._warning = weakref.finalize(self, _warn_unclosed, str(stored.store), self._process)
 
     def __enter__(self) -> Self:
         return self
@@ -137,8 +130,18 @@ class TileWriter:
         """Wait for the writes of other threads. False if the writer was closed before."""
         with self._idle:
             was_open, self._closed = not self._closed, True
+            self._warning.detach()
             self._idle.wait_for(lambda: not self._writes)
         return was_open
+
+
+def _warn_unclosed(place: str, process: int) -> None:
+    if process == os.getpid():
+        warnings.warn(
+            f"The TileWriter for {place} was never closed, so its incomplete shards were not "
+            "written. Use it in a `with` block.",
+            stacklevel=3,
+        )
 
 
 def _parse_box(key: Any, shape: Shape) -> tuple[Box, Shape]:

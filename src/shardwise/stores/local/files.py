@@ -2,10 +2,13 @@
 
 import errno
 import os
+import resource
 import sys
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
+
+from shardwise.kernel._files import Descriptor
 
 _PIECE_BYTES = 8 << 20
 _CANNOT_COPY = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
@@ -16,22 +19,29 @@ def file_version(status: os.stat_result) -> Hashable:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def reason_of(error: OSError) -> str:
+    """The system's words for a failure, with advice where those do not name the cause."""
+    if error.errno == errno.EMFILE:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return (
+            f"Too many open files: this process has used all of its {limit} file descriptors. "
+            "Close some files, or raise the limit with `ulimit -n`."
+        )
+    return error.strerror or str(error)
+
+
 class File:
     """A value that is `size` bytes from `base` on in an open file, closed with its last user."""
 
-    __slots__ = ("_seen", "base", "fd", "path", "reopen", "size", "version")
+    __slots__ = ("_owner", "_seen", "base", "fd", "path", "reopen", "size", "version")
 
     def __init__(self, path: str, *, reopen: bool = False) -> None:
         """A file server's client may cache what `stat` says, but asks again on `reopen`."""
-        self.fd = -1
-        self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self._owner = Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        self.fd = self._owner.fd
         status = os.fstat(self.fd)
         self.path, self.reopen, self.base, self.size = path, reopen, 0, status.st_size
         self.version = self._seen = file_version(status)
-
-    def __del__(self, close: "object" = os.close) -> None:
-        if self.fd >= 0:
-            close(self.fd)  # type: ignore[operator]
 
     def is_current(self) -> bool:
         """Whether the path still leads to this file, unchanged."""

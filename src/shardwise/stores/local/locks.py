@@ -19,7 +19,9 @@ from shardwise.stores.strays import LOCK_SUFFIX
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
 _open_locks: set[int] = set()
-_no_fork = threading.RLock()  # So that a child knows every descriptor that it inherits.
+# A fork takes all of these, so that the child knows every descriptor that it inherits. With one
+# for all paths, writers would wait for a file server in turn.
+_no_fork = [threading.RLock() for _ in range(256)]
 
 
 @contextmanager
@@ -76,7 +78,8 @@ def _outlast_other_user(path: str, wait: bool) -> None:
 @contextmanager
 def _holding(path: str, flags: int, wait: bool) -> Iterator[int]:
     """The lock is shared if the file is opened for reading only."""
-    with _no_fork:
+    no_fork = _no_fork[hash(path) % len(_no_fork)]
+    with no_fork:
         fd = os.open(path, flags | os.O_NOFOLLOW, 0o666)
         _open_locks.add(fd)
     try:
@@ -94,7 +97,7 @@ def _holding(path: str, flags: int, wait: bool) -> Iterator[int]:
         finally:
             _set_lock(fd, fcntl.F_UNLCK)
     finally:
-        with _no_fork:
+        with no_fork:
             _open_locks.discard(fd)
             os.close(fd)
 
@@ -126,9 +129,19 @@ def _drop_inherited_locks() -> None:
     """A child shares its parent's locks: unlocking would free them, and keeping would block."""
     while _open_locks:
         os.close(_open_locks.pop())
-    _no_fork.release()
+    _after_fork()
+
+
+def _before_fork() -> None:
+    for lock in _no_fork:
+        lock.acquire()
+
+
+def _after_fork() -> None:
+    for lock in _no_fork:
+        lock.release()
 
 
 os.register_at_fork(
-    before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_drop_inherited_locks
+    before=_before_fork, after_in_parent=_after_fork, after_in_child=_drop_inherited_locks
 )

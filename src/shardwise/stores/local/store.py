@@ -2,13 +2,14 @@
 
 import errno
 import functools
+import itertools
 import os
-import shutil
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
 from shardwise.errors import ShardwiseError, StoreError
+from shardwise.kernel._files import Latency
 from shardwise.stores.base import (
     ANY_VERSION,
     Access,
@@ -21,7 +22,8 @@ from shardwise.stores.base import (
     Version,
     clean_path,
 )
-from shardwise.stores.local.files import File, file_version, reserve, write_part
+from shardwise.stores.local.files import File, file_version, reason_of, reserve, write_part
+from shardwise.stores.local.folders import empty_folder, files_below
 from shardwise.stores.local.locks import locked
 from shardwise.stores.local.mounts import mount_of
 from shardwise.stores.strays import LOCK_SUFFIX, TEMPORARY_SUFFIX
@@ -31,38 +33,80 @@ _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 class LocalStore(Store):
     has_files = True
+    root: str
 
-    def __init__(self, root: str, access: Access) -> None:
-        self.root, self.access = os.path.realpath(root), access
+    def __init__(self, root: str, access: Access, above: "LocalStore | None" = None) -> None:
+        """A store that is known to lie `above` this one spares it most calls to the server."""
+        self.root, self.access = _real_path(root, above.root if above else ""), access
         self._mount = mount_of(self.root)
-        self.concurrency = 16 if self._mount.is_network else 1
+        # A writer's folder is made with its first value. Once it has been seen, it must stay.
+        self.was_there = False
+        if above and above._mount is self._mount and self.root == root:
+            self.latency: Latency = above.latency
+        else:
+            self.latency = Latency(self._mount.is_network)
+            self.latency.probe(self.root)
 
-    def __reduce__(self) -> tuple[type["LocalStore"], tuple[str, Access]]:
-        return LocalStore, (self.root, self.access)
+    def __reduce__(self) -> tuple[type["LocalStore"], tuple[str, Access], dict[str, bool]]:
+        return LocalStore, (self.root, self.access), {"was_there": self.was_there}
 
     def __str__(self) -> str:
         return self.root
 
+    @property
+    def concurrency(self) -> int:  # type: ignore[override]
+        return 64 if self.latency.is_slow else 16 if self._mount.is_network else 1
+
+    @property
+    def on_server(self) -> bool:
+        """Whether other machines may write here. The mount table lacks what was mounted since."""
+        return self._mount.is_network or self.latency.is_slow
+
     def child(self, path: str) -> "LocalStore":
-        return LocalStore(f"{self.root}/{clean_path(path)}", self.access)
+        return LocalStore(f"{self.root}/{clean_path(path)}".removesuffix("/"), self.access, self)
 
     def parent(self) -> "LocalStore | None":
         return None if self.root == "/" else LocalStore(os.path.dirname(self.root), self.access)
 
     def open(self, key: str) -> File | None:
-        path, is_network = f"{self.root}/{key}", self._mount.is_network
+        path, on_server = f"{self.root}/{key}", self.on_server
         try:
-            with suppress(*_ABSENT):
-                return File(path, reopen=is_network)
-            if is_network:  # The client may only remember that the file was absent.
+            file = _open_if_there(path, on_server)
+            if file is None and on_server:  # The client may only remember that it was absent.
                 _refresh_folder(os.path.dirname(path))
-                with suppress(*_ABSENT):
-                    return File(path, reopen=True)
+                file = _open_if_there(path, on_server)
         except OSError as error:
             raise self._failure("read", key, error) from error
-        if os.path.islink(path):
+        if file:
+            self.was_there = True
+        elif os.path.islink(path):
             raise StoreError(f"Cannot read {path}: it is a link to a file that is missing.")
-        return None
+        return file
+
+    def check_reachable(self, key: str = "") -> None:
+        folder = os.path.dirname(f"{self.root}/{key}")
+        while not self._is_folder(folder, key):
+            if folder == self.root:
+                if self.was_there or not self.access.write:
+                    raise StoreError(
+                        errno.ENOENT,
+                        f"{self.root} is gone: it was moved or deleted after it was opened, or "
+                        "this machine does not mount it. Open it again where it is now.",
+                    )
+                return
+            folder = os.path.dirname(folder)
+
+    def _is_folder(self, folder: str, key: str) -> bool:
+        """False if nothing is there. Anything else is in the way of `key`."""
+        if os.path.isdir(folder):
+            return True
+        with self._reporting("reach", key), suppress(*_ABSENT):
+            mode = os.lstat(folder).st_mode
+            if os.path.isdir(folder):  # A writer has just made it.
+                return True
+            what = "a link that leads to no folder" if stat.S_ISLNK(mode) else "a file"
+            raise StoreError(errno.ENOTDIR, f"Cannot reach {self.root}/{key}: {folder} is {what}.")
+        return False
 
     def read(
         self, key: str, start: int = 0, stop: int | None = None, version: Version = ANY_VERSION
@@ -87,21 +131,8 @@ class LocalStore(Store):
         return None
 
     def entries(self) -> Iterator[Entry]:
-        folders: list[tuple[str, tuple[str, ...]]] = [("", (self.root,))]
-        while folders:
-            prefix, trail = folders.pop()
-            with (
-                self._reporting("list", prefix),
-                suppress(*_ABSENT),
-                os.scandir(trail[-1]) as items,
-            ):
-                for item in items:
-                    if not item.is_dir():
-                        with suppress(FileNotFoundError):  # Renamed by a writer meanwhile.
-                            status = item.stat(follow_symlinks=item.is_file())
-                            yield _entry(prefix + item.name, status)
-                    elif (real := _followed(item)) not in trail:
-                        folders.append((f"{prefix}{item.name}/", (*trail, real)))
+        with self._reporting("list", ""):
+            yield from itertools.starmap(_entry, files_below(self.root, self.concurrency))
 
     def names(self) -> list[str]:
         with self._reporting("list", ""), suppress(FileNotFoundError):
@@ -109,9 +140,10 @@ class LocalStore(Store):
         return []
 
     def transaction(self, key: str) -> AbstractContextManager[Commit]:
-        if "/" in key and not os.path.isdir(os.path.dirname(f"{self.root}/{key}")):
+        has_folder = os.path.isdir(os.path.dirname(f"{self.root}/{key}"))
+        if "/" in key and not has_folder:
             return nullcontext(functools.partial(self._commit_first, key))
-        return self._locked_transaction(key)
+        return self._locked_transaction(key, has_folder)
 
     @contextmanager
     def lock(self, name: str, *, wait: bool) -> Iterator[int]:
@@ -126,6 +158,7 @@ class LocalStore(Store):
     def _commit_first(self, key: str, parts: Iterable[Part] | None, expected: Version) -> None:
         """A lock needs a folder, which is made only once there is something to store in it."""
         if parts is None and expected in (None, ANY_VERSION) and self.open(key) is None:
+            self.check_reachable(key)
             return
         with self._locked_transaction(key) as commit:
             if expected is not ANY_VERSION:
@@ -133,12 +166,13 @@ class LocalStore(Store):
             commit(parts, expected)
 
     @contextmanager
-    def _locked_transaction(self, key: str) -> Iterator[Commit]:
+    def _locked_transaction(self, key: str, has_folder: bool = False) -> Iterator[Commit]:
         """What the caller raises, say on reading a source, is not reported as this store's."""
         path = f"{self.root}/{key}"
         with ExitStack() as stack:
             with self._reporting("write", key):
-                self._make_folder(os.path.dirname(path))
+                if not has_folder:
+                    self._make_folder(os.path.dirname(path))
                 fd, scratch = stack.enter_context(self._scratch_file(path))
             stack.callback(_discard, fd, scratch)
             yield functools.partial(self._commit, fd, scratch, key)
@@ -172,13 +206,14 @@ class LocalStore(Store):
         with self._reporting("write", key):
             if parts is not None and self.access.fsync:
                 os.fsync(fd)
-            elif self._mount.is_network:
+            elif self.on_server:
                 os.close(os.dup(fd))  # A file server tells of a full disk no sooner than this.
             # This notices most writers that take no lock.
             if expected is not ANY_VERSION and expected != _version_at(path):
                 raise Conflict
             if parts is not None:
                 os.replace(scratch, path)
+                self.was_there = True
             elif os.path.lexists(path):
                 with suppress(FileNotFoundError):
                     os.unlink(path)
@@ -188,13 +223,8 @@ class LocalStore(Store):
 
     def clear(self, keep: tuple[str, ...] = ()) -> None:
         self.check_writable()
-        for name in self.names():
-            path = f"{self.root}/{name}"
-            with self._reporting("delete", name):
-                if os.path.isdir(path) and not os.path.islink(path):
-                    shutil.rmtree(path)
-                elif name not in keep:
-                    os.unlink(path)
+        with self._reporting("delete", ""):
+            empty_folder(self.root, keep, self.concurrency)
 
     def _make_folder(self, folder: str) -> None:
         if not os.path.isdir(folder):
@@ -225,7 +255,8 @@ class LocalStore(Store):
             raise self._failure(verb, key, error) from error
 
     def _failure(self, verb: str, key: str, error: OSError) -> StoreError:
-        return StoreError(error.errno, f"Cannot {verb} {self.root}/{key}: {error.strerror}")
+        path = f"{self.root}/{key}" if key else error.filename or self.root
+        return StoreError(error.errno, f"Cannot {verb} {path}: {reason_of(error)}")
 
 
 def _entry(key: str, status: os.stat_result) -> Entry:
@@ -249,8 +280,22 @@ def _refresh_folder(folder: str) -> None:
         pass
 
 
-def _followed(item: os.DirEntry[str]) -> str:
-    return os.path.realpath(item.path) if item.is_symlink() else item.path
+def _open_if_there(path: str, reopen: bool) -> File | None:
+    try:
+        return File(path, reopen=reopen)
+    except _ABSENT:
+        return None
+
+
+def _real_path(path: str, known: str) -> str:
+    """Like `os.path.realpath`, without asking again about `known`, a real path above `path`."""
+    if known and known != "/":
+        below = itertools.accumulate(
+            path[len(known) :].split("/")[1:], "{}/{}".format, initial=known
+        )
+        if not any(map(os.path.islink, itertools.islice(below, 1, None))):
+            return path
+    return os.path.realpath(path or "/")
 
 
 def _version_at(path: str) -> Version:

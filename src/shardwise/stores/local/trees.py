@@ -1,17 +1,17 @@
 """Whole trees: removing one, and moving one where the store is a folder."""
 
 import os
-from contextlib import suppress
 
 from shardwise.stores.base import Store
+from shardwise.stores.local.folders import remove_folder
 from shardwise.stores.local.store import LocalStore
 
 
 def remove_tree(store: Store) -> None:
     store.clear()
     if isinstance(store, LocalStore):
-        with suppress(FileNotFoundError):
-            os.rmdir(store.root)
+        store.was_there = False
+        remove_folder(store.root)
 
 
 def can_move(store: Store) -> bool:
@@ -25,3 +25,5 @@ def move_tree(source: Store, target: Store) -> None:
     """Rename a folder, in one step."""
     os.makedirs(os.path.dirname(str(target)), exist_ok=True)
     os.rename(str(source), str(target))
+    if isinstance(source, LocalStore):
+        source.was_there = False

@@ -36,7 +36,10 @@ class ZipStore(Store):
     def __init__(self, archive: Archive, folder: str) -> None:
         self._archive, self._folder, self.access = archive, folder, Access()
         self.has_files = bool(archive.file) and folder not in archive.compressed
-        self.concurrency = archive.holder.concurrency
+
+    @property
+    def concurrency(self) -> int:  # type: ignore[override]
+        return self._archive.holder.concurrency
 
     def __str__(self) -> str:
         return f"{self._archive.name}/{self._folder}".rstrip("/")
@@ -101,9 +104,6 @@ class _StoredEntry(File):
         assert archive.file
         self._archive, self.fd, self.path = archive, archive.file.fd, archive.name
         self.base, self.size, self.version = base, size, archive.version
-
-    def __del__(self, close: object = None) -> None:
-        pass
 
     def is_current(self) -> bool:
         return self._archive.is_intact()
