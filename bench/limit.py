@@ -5,6 +5,7 @@ import numpy as np
 import shardwise as sw
 from bench.harness import Contender
 from shardwise.array import stored_of
+from shardwise.engine.list_shards import list_array
 from shardwise.engine.requests import boxes_request
 from shardwise.format.geometry import blocks_touched
 from shardwise.kernel import thread_count
@@ -18,7 +19,7 @@ def decoding(path, calls):
     chunks, coder = stored.geometry.chunks, stored.coder()
     slots = max(2 * thread_count() + 1, _RING_BYTES // stored.metadata.chunk_nbytes)
     ring = np.ones((slots, *chunks), coder.dtype)
-    keys = {n: stored.metadata.shard_key(n) for n, _ in stored.stored_shards()}
+    keys = {n: stored.metadata.shard_key(n) for n in list_array(stored).shards.tolist()}
     data = {n: stored.store.read(key).data for n, key in keys.items()}
 
     plans = []

@@ -16,10 +16,10 @@ from shardwise.nodes.consolidated import Catalog, below
 from shardwise.nodes.documents import (
     checked_node,
     create_node,
-    find_members,
     find_node,
     read_catalog,
 )
+from shardwise.nodes.walk import walk_members
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store, clean_path
 from shardwise.stores.strays import is_stray
@@ -56,13 +56,13 @@ class Group(Mapping[str, "Array | Group"]):
             raise MemberNotFoundError(f"The group {self._store} has no member {name!r}.")
         member = as_node(self._store.child(path), document)
         if isinstance(member, Group) and self._catalog and path in self._catalog:
-            member._catalog = below(self._catalog, path)
+            member._catalog = below(self._catalog, self._paths, path)
         return member
 
     def __iter__(self) -> Iterator[str]:
         if self._catalog is None:
-            return iter(find_members(self._store))
-        return iter(sorted(path for path in self._catalog if "/" not in path))
+            return (node.path for node in walk_members(self._store, deep=False))
+        return (path for path in self._paths if "/" not in path)
 
     def __contains__(self, name: object) -> bool:
         path = clean_path(name) if isinstance(name, str) else ""
@@ -86,6 +86,10 @@ class Group(Mapping[str, "Array | Group"]):
     def _catalog(self) -> Catalog | None:
         # Another tool may have left it stale, and writing by stale metadata would damage data.
         return None if self._store.access.write else read_catalog(self._store, self._document)
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        return sorted(self._catalog or ())
 
     def _find(self, path: str) -> Document | None:
         store = self._store.child(path)

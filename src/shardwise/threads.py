@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
@@ -78,6 +78,17 @@ def stop_if_cancelled() -> None:
 
 
 R = TypeVar("R")
+
+
+def map_all(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:
+    """Like `run_all`, with the results in the order of the items."""
+    results: dict[int, R] = {}
+
+    def call(number: int) -> None:
+        results[number] = function(items[number])
+
+    run_all(call, range(len(items)), workers)
+    return [results[number] for number in range(len(items))]
 
 
 def prefetched(

@@ -12,6 +12,7 @@ from support.remote import assert_stored, create, once
 
 import shardwise as sw
 from shardwise.array import stored_of
+from shardwise.engine.list_shards import list_array
 from shardwise.errors import StoreError
 
 VALUES = counting((20, 16))
@@ -62,7 +63,7 @@ def test_s3_listings_are_paged_and_stop_at_the_folder(s3, proxied_s3):
     for n in range(1001):
         client.put(f"c/{n}/0", b"?")
     proxied_s3.proxy.fault = once("short", "GET", "bucket", skip=1)
-    assert len(list(stored_of(array).stored_shards())) == 1001
+    assert len(list_array(stored_of(array)).shards) == 1001
     assert "start-after" in proxied_s3.proxy.requests[-1].query
     create(s3, VALUES, overwrite=True)
     assert len(s3.keys()) == 7
@@ -171,7 +172,7 @@ def test_a_web_server_cannot_list_or_be_written(http_server, path):
     sw.create_group(path).create_array("a/b", data=VALUES, **LAYOUT)
     url = http_server.url_of(path)
     array = sw.open(url)["a/b"]
-    assert sorted(n for n, _ in stored_of(array).stored_shards()) == list(range(6))
+    assert list_array(stored_of(array)).shards.tolist() == list(range(6))
     with pytest.raises(StoreError, match="offers no listing"):
         list(sw.open(url))
     with pytest.raises(PermissionError, match="can only be read"):
@@ -193,4 +194,4 @@ def test_only_404_means_absent(http_server, path, status):
 def test_a_link_that_allows_only_get_is_enough(http_server, path):
     stored(path, VALUES, **LAYOUT)
     http_server.fault = lambda request: 403 if request.method == "HEAD" else None
-    assert len(list(stored_of(sw.open(http_server.url_of(path))).stored_shards())) == 6
+    assert len(list_array(stored_of(sw.open(http_server.url_of(path)))).shards) == 6

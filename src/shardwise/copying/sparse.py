@@ -44,7 +44,8 @@ class Occupancy:
         factors = factors or (1,) * len(source.geometry.shape)
         if not source.store.can_list:
             return cls(source, None, factors)
-        shards, fingerprint, others = list_array(source)
+        listing = list_array(source)
+        shards, fingerprint, others = listing.shards, listing.fingerprint, listing.others
         witness = source.metadata.shard_key(int(shards[0])) if len(shards) else None
         is_complete = len(shards) == source.geometry.shard_count
         return cls(

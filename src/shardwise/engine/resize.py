@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from shardwise.engine.commit import Cover, commit_shard
+from shardwise.engine.list_shards import list_array
 from shardwise.engine.requests import boxes_request
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import encode, shard_workers
@@ -58,7 +59,7 @@ def _cut_shards(stored: StoredArray, shape: Shape) -> Iterable[int]:
     if sum(math.prod(n // size + 2 for n, size in span) for span in spans) <= _UNLISTED_SHARDS:
         touched = {number for box in boxes for number in geometry.shards_touched(box)}
         return [n for n in touched if stored.store.stat(stored.metadata.shard_key(n))]
-    return [n for n, _ in stored.stored_shards() if _beyond(geometry.shard_box(n), shape)]
+    return [n for n in list_array(stored).shards.tolist() if _beyond(geometry.shard_box(n), shape)]
 
 
 def _cut(stored: StoredArray, number: int, shape: Shape) -> None:

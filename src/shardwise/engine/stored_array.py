@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -15,9 +14,8 @@ from shardwise.format.dtypes import has_fixed_size
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.shard_index import Index
 from shardwise.kernel import DamagedChunk, crc32c
-from shardwise.stores.base import Entry, Store
+from shardwise.stores.base import Store
 from shardwise.stores.local.files import reason_of
-from shardwise.threads import run_all
 
 _numbers = itertools.count()
 
@@ -61,21 +59,6 @@ class StoredArray:
                 "`shardwise convert` makes a v3 copy."
             )
         self.store.check_reachable()
-
-    def stored_shards(self) -> Iterator[tuple[int, Entry]]:
-        """List the shards that exist, in any order."""
-        self.store.check_reachable()
-        for entry in self.store.entries() if self.store.can_list else self._entries_by_name():
-            if (number := self.metadata.shard_number(entry.key)) is not None:
-                yield number, entry
-
-    def _entries_by_name(self) -> Iterator[Entry]:
-        keys = map(self.metadata.shard_key, range(self.geometry.shard_count))
-        found: list[Entry | None] = []
-        while batch := list(itertools.islice(keys, 1000)):
-            run_all(lambda key: found.append(self.store.stat(key)), batch, self.store.concurrency)
-            yield from filter(None, found)
-            found.clear()
 
     def open_shard(self, number: int) -> Shard | None:
         """The shard as it is now, in a store that has files."""

@@ -1,6 +1,5 @@
 """The napari reader. It describes layers as plain data, and so never imports napari."""
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -10,9 +9,9 @@ import numpy as np
 from shardwise.array import Array
 from shardwise.errors import NotFoundError
 from shardwise.format.documents import Document
+from shardwise.format.ome import Channel, is_label, label_colors, read_channels
 from shardwise.group import store_of
 from shardwise.ome.lazy_views import Rearranged
-from shardwise.ome.metadata import is_label
 from shardwise.ome.open_levels import open_scene
 from shardwise.ome.stored_image import Pyramid
 from shardwise.opening import open
@@ -56,45 +55,28 @@ def _label_layer(labels: Pyramid, image: Pyramid, name: str) -> Layer:
 
 
 def _label_colors(labels: Pyramid) -> dict[int | None, Any]:
-    """What `image-label` says. It is only advice, so whatever is unusable is left out."""
-    about = labels.ome.get("image-label")
-    listed = about.get("colors") if isinstance(about, dict) else None
     colors: dict[int | None, Any] = {}
-    for entry in listed if isinstance(listed, list) else []:
-        with suppress(KeyError, TypeError, ValueError, OverflowError):
-            value, rgba = int(entry["label-value"]), np.array(entry["rgba"], float) / 255
+    for value, rgba in label_colors(labels.attributes).items():
+        with suppress(OverflowError):
             labels.arrays[0].dtype.type(value)  # napari fails on a value that cannot occur.
-            if rgba.shape == (4,) and all(0 <= part <= 1 for part in rgba):
-                colors[value] = rgba
+            colors[value] = np.array(rgba)
     return colors
 
 
 def _channel_layers(image: Pyramid, name: str) -> Iterator[Layer]:
     axes = zip(image.image.axes, image.arrays[0].shape, strict=True)
     count = next((n for axis, n in axes if _is_channel(axis)), 1)
-    omero = image.ome.get("omero")
-    channels = dict(enumerate(omero.get("channels") or [])) if isinstance(omero, dict) else {}
+    channels = dict(enumerate(read_channels(image.attributes)))
     for n in range(count):
         settings = (
             {"name": f"{name} [{n}]", "blending": "additive"} if count > 1 else {"name": name}
         )
-        yield _layer(image, image, n, settings | _display(channels.get(n)), "image")
+        yield _layer(image, image, n, settings | _display(channels.get(n, Channel())), "image")
 
 
-def _display(channel: Any) -> dict[str, Any]:
-    """What `omero` says of a channel. It is only advice, so whatever is unusable is left out."""
-    if not isinstance(channel, dict):
-        return {}
-    settings: dict[str, Any] = {"visible": bool(channel.get("active", True))}
-    if channel.get("label"):
-        settings["name"] = str(channel["label"])
-    if color := re.fullmatch("#?([0-9a-f]{6})", str(channel.get("color")).lower()):
-        settings["colormap"] = f"#{color[1]}"
-    try:
-        start, end = (float(channel["window"][key]) for key in ("start", "end"))
-    except (KeyError, TypeError, ValueError):
-        return settings
-    return settings | ({"contrast_limits": (start, end)} if 0 < end - start < np.inf else {})
+def _display(channel: Channel) -> dict[str, Any]:
+    settings = zip(("name", "colormap", "contrast_limits", "visible"), channel, strict=True)
+    return {key: value for key, value in settings if value is not None}
 
 
 def _layer(

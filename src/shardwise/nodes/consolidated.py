@@ -1,5 +1,8 @@
 """Consolidated metadata: a group's copy of the documents of all nodes below it."""
 
+import itertools
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from shardwise.errors import MetadataError
@@ -41,15 +44,21 @@ def with_catalog(group: Document, catalog: Catalog) -> Document:
     return group | {_FIELD: {"kind": "inline", "must_understand": False, "metadata": nodes}}
 
 
-def below(catalog: Catalog, path: str) -> Catalog:
-    """The catalog of the group at `path`."""
-    prefix = f"{path}/"
-    return {key[len(prefix) :]: node for key, node in catalog.items() if key.startswith(prefix)}
+def below(catalog: Catalog, ordered: Sequence[str], path: str) -> Catalog:
+    """The catalog of the group at `path`. `ordered` is `sorted(catalog)`, which spares a scan."""
+    first, end = (bisect_left(ordered, path + after) for after in "/0")  # "0" follows "/".
+    return {key[len(path) + 1 :]: catalog[key] for key in ordered[first:end]}
 
 
-def without(catalog: Catalog, path: str) -> Catalog:
-    """Leave out `path` and all that lies below it."""
-    return {key: node for key, node in catalog.items() if not f"{key}/".startswith(f"{path}/")}
+def without(catalog: Catalog, paths: Collection[str]) -> Catalog:
+    """Leave out `paths` and all that lies below them."""
+    gone = set(paths)
+    return {key: node for key, node in catalog.items() if gone.isdisjoint(steps_to(key))}
+
+
+def steps_to(path: str) -> Iterator[str]:
+    """For "a/b/c" these are "a", "a/b" and "a/b/c"."""
+    return itertools.accumulate(path.split("/"), "{}/{}".format)
 
 
 def _checked(entries: Any, where: str) -> Catalog:

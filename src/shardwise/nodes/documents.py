@@ -4,12 +4,13 @@ Every change to one goes through this module, which repeats it in the consolidat
 groups above.
 """
 
+import contextvars
 import errno
 import functools
-import itertools
 import warnings
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 from shardwise.errors import MetadataError, NotFoundError, ReadOnlyError, StoreError
 from shardwise.format.documents import (
@@ -26,21 +27,25 @@ from shardwise.format.documents import (
     parse_document,
 )
 from shardwise.format.limits import MAX_METADATA_BYTES
-from shardwise.nodes.consolidated import Catalog, v2_catalog, v3_catalog, with_catalog, without
+from shardwise.nodes.consolidated import (
+    Catalog,
+    steps_to,
+    v2_catalog,
+    v3_catalog,
+    with_catalog,
+    without,
+)
 from shardwise.stores.base import Commit, Store, Version
 from shardwise.stores.strays import is_stray
-from shardwise.threads import run_all
+from shardwise.threads import map_all
 
 # While this is in a folder, a job or an overwrite there has not finished.
 JOURNAL_KEY = ".shardwise-job.json"
 
 _FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS)
 
-
-class Node(NamedTuple):
-    path: str  # Below the top of a walk, which is "".
-    store: Store
-    document: Document
+# Within `renewing_once`, the nodes that have changed.
+_changed = contextvars.ContextVar[list[Store] | None]("changed", default=None)
 
 
 def read_document(store: Store, key: str) -> tuple[Document, Version] | None:
@@ -102,8 +107,12 @@ def read_node(store: Store) -> Document:
     if (document := find_node(store)) is not None:
         return document
     if store.stat(JOURNAL_KEY):
-        raise NotFoundError(f"{store} is unfinished. Run its job again with resume or overwrite.")
+        raise unfinished_error(store)
     raise NotFoundError(f"There is no Zarr array or group at {store}: it has no {V3_KEY}.")
+
+
+def unfinished_error(store: Store) -> NotFoundError:
+    return NotFoundError(f"{store} is unfinished. Run its job again with resume or overwrite.")
 
 
 def read_catalog(store: Store, group: Document) -> Catalog | None:
@@ -119,35 +128,10 @@ def member_names(store: Store) -> list[str]:
     return sorted(n for n in store.names() if n not in METADATA_KEYS and not is_stray(n))
 
 
-def find_members(store: Store) -> dict[str, Document]:
-    """The documents of a group's members, read from the members themselves."""
-    found: dict[str, Document | None] = dict.fromkeys(member_names(store))
-
-    def find(name: str) -> None:
-        found[name] = find_node(store.child(name))
-
-    run_all(find, list(found), store.concurrency)
-    return {name: document for name, document in found.items() if document is not None}
-
-
-def walk_nodes(store: Store, document: Document) -> Iterator[Node]:
-    """A node and all below it, parents first, by listing and never by consolidated metadata."""
-    waiting = [(Node("", store, document), frozenset[str]())]
-    while waiting:
-        node, above = waiting.pop()
-        if str(node.store) in above:  # A link leads back up.
-            continue
-        yield node
-        if not is_array(node.document):
-            for name, member in reversed(find_members(node.store).items()):
-                child = Node(f"{node.path}/{name}".lstrip("/"), node.store.child(name), member)
-                waiting.append((child, above | {str(node.store)}))
-
-
 def publish_node(store: Store, document: Document) -> None:
     """Store a node's document, whatever was there. A job ends with this, for its root last."""
     store.put(V3_KEY, [dump_document(document)])
-    _tell_groups_above(store)
+    _note_change(store)
 
 
 def update_node(store: Store, change: Callable[[Document], Document]) -> Document:
@@ -162,7 +146,7 @@ def update_node(store: Store, change: Callable[[Document], Document]) -> Documen
         return document
 
     document = store.update(V3_KEY, step)
-    _tell_groups_above(store)
+    _note_change(store)
     return document
 
 
@@ -176,7 +160,7 @@ def create_node(store: Store, document: Document) -> Document | None:
         return existing
 
     if (existing := store.update(V3_KEY, step)) is None:
-        _tell_groups_above(store)
+        _note_change(store)
     return existing
 
 
@@ -185,69 +169,113 @@ def withdraw_node(store: Store) -> None:
     was_v2 = store.stat(V2_ARRAY_KEY) or store.stat(V2_GROUP_KEY)
     for key in NODE_KEYS:
         store.put(key, None)
-    _tell_groups_above(store)
-    for group, _, path in _groups_above(store, V2_GROUP_KEY) if was_v2 else ():
+    _note_change(store)
+    for group, _, paths in _groups_above([store], V2_GROUP_KEY) if was_v2 else ():
         if group.stat(V2_CONSOLIDATED_KEY):
-            group.update(V2_CONSOLIDATED_KEY, functools.partial(_drop_from_v2, group, path))
+            group.update(V2_CONSOLIDATED_KEY, functools.partial(_drop_from_v2, group, paths))
 
 
-def _groups_above(store: Store, key: str) -> Iterator[tuple[Store, Document, str]]:
-    """Each enclosing group, with the path from it to `store`."""
-    group = store.parent()
-    while group is not None:
-        try:
-            found = read_document(group, key)
-        except MetadataError:
-            return
-        except StoreError as error:
-            # A writer's rights may end at its own folder or prefix.
-            if error.errno in _FORBIDDEN:
-                return
-            raise
-        if found is None or is_array(found[0]):
-            return
-        yield group, found[0], str(store).removeprefix(str(group)).strip("/")
-        group = group.parent()
+@contextmanager
+def renewing_once() -> Iterator[None]:
+    """Renew consolidated metadata when the block ends, and not after each change within it.
+
+    Each renewal rewrites a whole catalog, so a job that changes many nodes needs this.
+    """
+    changed: list[Store] = []
+    token = _changed.set(changed)
+    try:
+        yield
+    finally:
+        _changed.reset(token)
+        _tell_groups_above(changed)
 
 
-def _tell_groups_above(store: Store) -> None:
-    for group, document, path in _groups_above(store, V3_KEY):
+def _note_change(store: Store) -> None:
+    if (changed := _changed.get()) is None:
+        _tell_groups_above([store])
+    else:
+        changed.append(store)
+
+
+def _groups_above(
+    stores: Iterable[Store], key: str
+) -> Iterator[tuple[Store, Document, Collection[str]]]:
+    """Each enclosing group, the innermost first, with the paths from it to `stores`."""
+    groups: dict[str, tuple[Store, Document] | None] = {}
+    parents: dict[str, Store | None] = {}
+    paths = defaultdict(set)
+    for store in stores:
+        group = store.parent()
+        while group is not None:
+            if (name := str(group)) not in groups:
+                document = _find_group(group, key)
+                groups[name] = None if document is None else (group, document)
+                parents[name] = None if document is None else group.parent()
+            paths[name].add(str(store).removeprefix(name).strip("/"))
+            group = parents[name]
+    for name in sorted(groups, key=len, reverse=True):
+        if found := groups[name]:
+            yield *found, paths[name]
+
+
+def _find_group(store: Store, key: str) -> Document | None:
+    try:
+        found = read_document(store, key)
+    except MetadataError:
+        return None
+    except StoreError as error:
+        # A writer's rights may end at its own folder or prefix.
+        if error.errno in _FORBIDDEN:
+            return None
+        raise
+    return None if found is None or is_array(found[0]) else found[0]
+
+
+def _tell_groups_above(stores: Iterable[Store]) -> None:
+    for group, document, paths in _groups_above(stores, V3_KEY):
         try:
             if v3_catalog(document, str(group)) is not None:
-                group.update(V3_KEY, functools.partial(_renew_in_v3, group, path))
+                group.update(V3_KEY, functools.partial(_renew_in_v3, group, paths))
         except (MetadataError, StoreError) as error:
             if isinstance(error, StoreError) and error.errno not in _FORBIDDEN:
                 raise
             # Failing could not undo the change, and would leave an append without its values.
             warnings.warn(
-                f"The consolidated metadata of {group} is now out of date for {path!r}, and "
+                f"The consolidated metadata of {group} is now out of date for {min(paths)!r}, and "
                 f"cannot be renewed. {error}",
                 stacklevel=2,
             )
 
 
-def _renew_in_v3(group: Store, path: str, commit: Commit) -> None:
-    """The node is read within the group's update, so of racing writers the last has the newest."""
+def _renew_in_v3(group: Store, paths: Collection[str], commit: Commit) -> None:
+    """Nodes are read within the group's update, so of racing writers the last has the newest."""
+    from shardwise.nodes.walk import walk_members  # It reads its documents through this module.
+
     found = read_document(group, V3_KEY)
     if found is None or (catalog := v3_catalog(found[0], str(group))) is None:
         return
-    steps = itertools.accumulate(path.split("/"), "{}/{}".format)
-    top = next((step for step in steps if step not in catalog), path)
-    document = find_node(store := group.child(top))
-    if document is None:
-        renewed = without(catalog, top)
-    elif top in catalog:
-        renewed = catalog | {top: document}
-    else:
-        nodes = (n for n in walk_nodes(store, document) if n.document["zarr_format"] == 3)
-        renewed = catalog | {f"{top}/{n.path}".rstrip("/"): n.document for n in nodes}
+
+    def current(top: str) -> Catalog:
+        if (document := find_node(store := group.child(top))) is None:
+            return {}
+        if top in catalog:
+            return {top: document}
+        nodes = () if is_array(document) else walk_members(store, deep=True)
+        new = {top: document} | {f"{top}/{node.path}": node.document for node in nodes}
+        return {path: node for path, node in new.items() if node["zarr_format"] == 3}
+
+    tops = sorted({next((s for s in steps_to(p) if s not in catalog), p) for p in paths})
+    parts = map_all(current, tops, group.concurrency)
+    renewed = without(catalog, {top for top, part in zip(tops, parts, strict=True) if not part})
+    for part in parts:
+        renewed |= part
     commit([dump_document(with_catalog(found[0], renewed))], found[1])
 
 
-def _drop_from_v2(group: Store, path: str, commit: Commit) -> None:
+def _drop_from_v2(group: Store, paths: Collection[str], commit: Commit) -> None:
     if found := read_document(group, V2_CONSOLIDATED_KEY):
         document, version = found
         v2_catalog(document, str(group))
         commit(
-            [dump_document(document | {"metadata": without(document["metadata"], path)})], version
+            [dump_document(document | {"metadata": without(document["metadata"], paths)})], version
         )

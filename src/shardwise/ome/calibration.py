@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.format import ome
 from shardwise.format.documents import Document
 from shardwise.format.geometry import Shape
-from shardwise.ome import metadata as ome
+from shardwise.hierarchy.upgrade_ome import whole_window
 from shardwise.ome.units import Quantity
-from shardwise.ome.upgrade import whole_window
 
 # For channels whose source names no colour. They stay apart when they are blended.
 _COLORS = ("00FFFF", "FF00FF", "FFFF00", "FF0000", "00FF00", "0000FF")

@@ -10,6 +10,7 @@ from shardwise.array import Array, stored_of
 from shardwise.copying.dataset import Dataset
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, ExistsError, ReadOnlyError
+from shardwise.format import ome
 from shardwise.format.axes import PerAxis
 from shardwise.format.documents import Document, group_document, is_array
 from shardwise.format.geometry import Shape
@@ -22,7 +23,6 @@ from shardwise.nodes.documents import (
     read_node,
     update_node,
 )
-from shardwise.ome import metadata as ome
 from shardwise.ome.plan_levels import image_axes, level_factors, new_image
 from shardwise.stores.base import Store
 from shardwise.stores.local.store import LocalStore

@@ -4,9 +4,9 @@ from typing import Any
 
 from shardwise.array import Array
 from shardwise.errors import MemberNotFoundError
+from shardwise.format.ome import is_plate, is_series
 from shardwise.group import Group, store_of
-from shardwise.ome.metadata import ome_of
-from shardwise.ome.plate_mosaic import Plate, is_plate
+from shardwise.ome.plate_mosaic import Plate
 from shardwise.ome.stored_image import Pyramid, label_names, open_pyramid
 from shardwise.opening import open, open_group
 from shardwise.stores import StorageOptions
@@ -46,8 +46,8 @@ class LoneImage:
 
 
 def open_scene(group: Group) -> LoneImage | Plate:
-    if is_plate(group):
+    if is_plate(group.attrs):
         return Plate(group)
     # bioformats2raw numbers its images, even if there is only one.
-    is_series = "bioformats2raw.layout" in ome_of(group.attrs) and "0" in group
-    return LoneImage(open_group(group["0"]) if is_series else group)
+    is_numbered = is_series(group.attrs) and "0" in group
+    return LoneImage(open_group(group["0"]) if is_numbered else group)

@@ -14,10 +14,10 @@ from typing import Literal, SupportsIndex
 
 from shardwise.copying.dataset import ArrayNode, Dataset, DerivedNode
 from shardwise.errors import ArgumentError, ExistsError, MetadataError
+from shardwise.format import ome
 from shardwise.format.axes import PerAxis, per_axis
 from shardwise.format.documents import Document
 from shardwise.format.geometry import Shape, grid_shape
-from shardwise.ome import metadata as ome
 from shardwise.ome.downsample import Coarsened, Method
 
 Levels = int | Literal["auto"]

@@ -11,12 +11,12 @@ from shardwise.array import Array
 from shardwise.errors import MemberNotFoundError, MetadataError
 from shardwise.format.cached import cached_property
 from shardwise.format.geometry import ceil_div
+from shardwise.format.ome import field_paths, shrinkage, well_positions
 from shardwise.group import Group, store_of
 from shardwise.ome.lazy_views import OPENING_THREADS, Mosaic
-from shardwise.ome.metadata import field_paths, ome_of, shrinkage
 from shardwise.ome.stored_image import Pyramid, image_of, label_names, open_pyramid
 from shardwise.opening import open_array, open_group
-from shardwise.threads import run_all
+from shardwise.threads import map_all, run_all
 
 
 class _Well(NamedTuple):
@@ -24,10 +24,6 @@ class _Well(NamedTuple):
     column: int
     fields: list[str]  # By their paths from the plate.
     shape: tuple[int, ...]  # Of the first field.
-
-
-def is_plate(group: Group) -> bool:
-    return any(isinstance(ome_of(group.attrs).get(key), dict) for key in ("plate", "well"))
 
 
 class Plate:
@@ -68,20 +64,20 @@ class Plate:
         leading = zip(model.image.names[:-2], model.arrays[0].shape, strict=False)
         depths = [lengths[axis] if own.get(axis) == n else n for axis, n in leading]
         # One field's colours say nothing of the labels in the others.
-        return self._laid_out(replace(model, ome={}), f"/labels/{name}", depths)
+        return self._laid_out(replace(model, attributes={}), f"/labels/{name}", depths)
 
     @cached_property
     def _labelled(self) -> dict[str, str]:
         """For each name of labels, the first field that has them."""
-        names: dict[str, list[str]] = {}
 
-        def look(field: str) -> None:
-            names[field] = label_names(open_group(self._group[field]))
+        def look(field: str) -> list[str]:
+            return label_names(open_group(self._group[field]))
 
-        run_all(look, self._firsts, OPENING_THREADS)
         found: dict[str, str] = {}
-        for field in self._firsts:
-            found = dict.fromkeys(names[field], field) | found
+        all_names = map_all(look, self._firsts, OPENING_THREADS)
+        for field, names in zip(self._firsts, all_names, strict=True):
+            for name in names:
+                found.setdefault(name, field)
         return found
 
     def _laid_out(self, model: Pyramid, suffix: str, depths: list[int]) -> Pyramid:
@@ -166,7 +162,7 @@ def _places(wells: list[_Well]) -> NDArray[np.float64]:
 
 def _read_wells(group: Group) -> list[_Well]:
     """Those that are listed but not yet written are left out."""
-    positions, wells = _positions(group), {}
+    positions, wells = well_positions(group.attrs, str(store_of(group))), {}
 
     def read(path: str) -> None:
         if (well := group.get(path) if path else group) is None:
@@ -181,23 +177,3 @@ def _read_wells(group: Group) -> list[_Well]:
     if len({len(well.shape) for well in wells.values()}) > 1:
         raise MetadataError(f"{store_of(group)}: its wells differ in axes. Open each by itself.")
     return [wells[path] for path in positions if path in wells]
-
-
-def _positions(group: Group) -> dict[str, tuple[int, int]]:
-    """Each well's row and column, by its path. Before 0.4 only the path tells them."""
-    if (plate := ome_of(group.attrs).get("plate")) is None:
-        return {"": (0, 0)}
-    try:
-        rows, columns = ([str(item["name"]) for item in plate[key]] for key in ("rows", "columns"))
-        positions = {}
-        for well in plate["wells"]:
-            row, _, column = str(well["path"]).partition("/")
-            positions[str(well["path"])] = (
-                int(well["rowIndex"]) if "rowIndex" in well else rows.index(row),
-                int(well["columnIndex"]) if "columnIndex" in well else columns.index(column),
-            )
-    except (KeyError, TypeError, ValueError) as error:
-        raise MetadataError(
-            f"{store_of(group)}: cannot use the plate's metadata: {error!r}."
-        ) from error
-    return positions

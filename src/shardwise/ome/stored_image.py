@@ -5,8 +5,8 @@ from typing import Any
 
 from shardwise.errors import MetadataError
 from shardwise.format.documents import Document
+from shardwise.format.ome import LABELS, Image, label_paths, read_image
 from shardwise.group import Group, store_of
-from shardwise.ome.metadata import Image, label_paths, ome_of, read_image
 from shardwise.opening import open_array
 
 
@@ -14,7 +14,7 @@ from shardwise.opening import open_array
 class Pyramid:
     arrays: list[Any]  # The largest first.
     image: Image
-    ome: Document
+    attributes: Document
 
 
 def image_of(group: Group) -> Image:
@@ -34,10 +34,10 @@ def open_pyramid(group: Group) -> Pyramid:
             raise MetadataError(
                 f"{store_of(array)} has {array.ndim} axes, but its image has {image.names}."
             )
-    return Pyramid(arrays, image, ome_of(group.attrs))
+    return Pyramid(arrays, image, dict(group.attrs))
 
 
 def label_names(image: Group) -> list[str]:
-    labels = image.get("labels")
+    labels = image.get(LABELS)
     names = label_paths(labels.attrs) if labels is not None else []
     return [name for name in names if f"labels/{name}" in image]

@@ -8,9 +8,9 @@ from posixpath import join
 import numpy as np
 
 from shardwise.copying.dataset import ArrayNode, Cells, Dataset
+from shardwise.format import ome
 from shardwise.format.cf import fill_value_attribute
 from shardwise.format.documents import Document
-from shardwise.ome import metadata as ome
 from shardwise.ome.calibration import Calibration, Channel, image_keys
 from shardwise.ome.windows import sample_windows
 from shardwise.sources.joined import Arranged, Merged

@@ -3,22 +3,22 @@
 import functools
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise.array import Array, stored_of
 from shardwise.engine.stored_array import StoredArray
-from shardwise.errors import CorruptDataError, MetadataError, NotFoundError
-from shardwise.format.documents import Document, is_array
-from shardwise.format.geometry import box_shape
+from shardwise.errors import CorruptDataError, MetadataError
+from shardwise.format.axes import Names
+from shardwise.format.documents import is_array
+from shardwise.format.geometry import Shape, box_shape
 from shardwise.format.metadata import ArrayMetadata, parse_array
 from shardwise.format.shard_index import ABSENT
-from shardwise.hierarchy.as_dataset import open_hierarchy
 from shardwise.layout.report import layout_for
-from shardwise.nodes.documents import Node, read_node, walk_nodes
+from shardwise.nodes.documents import read_node
+from shardwise.nodes.walk import Fault, Flaw, Node, walk
 from shardwise.stores.base import Store
 from shardwise.text import counted, format_size
 from shardwise.threads import run_all
@@ -58,14 +58,15 @@ class Usage:
 
 def survey(store: Store) -> Usage:
     """This lists every file once, and reads no chunks."""
-    by_path = {node.path: _described(node) for node in _nodes(store)}
+    by_path = _usages(store)
     if store.can_list:
         _count_files(store, by_path)
     run_all(_judge_compression, [u for u in by_path.values() if u.shards], store.concurrency)
-    for path, usage in reversed(by_path.items()):  # Members before their groups.
+    for path, usage in sorted(by_path.items(), reverse=True):  # Members before their groups.
+        usage.members.reverse()
         if path:
             group = by_path[_parent(path)]
-            group.members.insert(0, usage)
+            group.members.append(usage)
             group.files += usage.files
             group.folders += usage.folders
             group.nbytes += usage.nbytes
@@ -74,31 +75,17 @@ def survey(store: Store) -> Usage:
     return by_path[""]
 
 
-def _nodes(store: Store) -> Iterable[Node]:
-    """Groups before their members."""
-    root = read_node(store)
-    try:
-        return _as_convert_finds(store, root)
-    except (MetadataError, NotFoundError):
-        # One array that is broken or unfinished must not hide the others.
-        if not store.can_list:
-            raise
-        return walk_nodes(store, root)
-
-
-def _as_convert_finds(store: Store, root: Document) -> list[Node]:
-    """Also on a web server, below groups that lack documents, and where chunks are misnamed."""
-    with warnings.catch_warnings(action="ignore"):  # They tell what converting would change.
-        dataset = open_hierarchy(store)
-
-    def node(path: str) -> Node:
-        if path in dataset.arrays:
-            stored = stored_of(cast(Array, dataset.arrays[path].cells))
-            return Node(path, stored.store, stored.metadata.document)
-        group = {"zarr_format": root["zarr_format"], "node_type": "group"}
-        return Node(path, store.child(path) if path else store, group)
-
-    return list(map(node, sorted([*dataset.groups, *dataset.arrays])))
+def _usages(store: Store) -> dict[str, Usage]:
+    """One member that is broken or unfinished does not hide the others."""
+    by_path = {"": Usage(Node("", store, read_node(store)))}
+    with warnings.catch_warnings(action="ignore"):  # That files cannot be listed is shown anyway.
+        for found in walk(store):
+            if isinstance(found, Node):
+                by_path[found.path] = _described(found)
+            elif isinstance(found, Fault) and found.error and found.flaw is not Flaw.UNFINISHED:
+                top = by_path[""]
+                top.fault = f"{top.fault}\n{found.error}" if top.fault else str(found.error)
+    return by_path
 
 
 def _described(node: Node) -> Usage:
@@ -189,8 +176,12 @@ def files_when_converted(root: Usage) -> int:
 
 
 def _planned_shards(metadata: ArrayMetadata) -> int:
-    shape, names = metadata.geometry.shape, metadata.dimension_names
-    return layout_for(shape, metadata.dtype, None, None, "local", None, names).geometry.shard_count
+    return _shard_count(metadata.geometry.shape, metadata.dtype, metadata.dimension_names)
+
+
+@functools.lru_cache  # A plate repeats a few shapes thousands of times.
+def _shard_count(shape: Shape, dtype: np.dtype[Any], names: Names) -> int:
+    return layout_for(shape, dtype, None, None, "local", None, names).geometry.shard_count
 
 
 def _flaws(usage: Usage, metadata: ArrayMetadata) -> Iterator[tuple[str, str]]:

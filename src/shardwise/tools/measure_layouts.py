@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from shardwise.array import Array, stored_of
 from shardwise.copying.dataset import Cells
 from shardwise.creation import create_array
+from shardwise.engine.list_shards import list_array
 from shardwise.format.geometry import Box, Shape, ceil_div, grid_shape
 from shardwise.layout.choose import Layout, runners_up
 from shardwise.layout.read_patterns import Read
@@ -111,7 +112,7 @@ def _mean_seconds(array: Array, boxes: Sequence[Box]) -> float:
 
 
 def _ratio(array: Array) -> float:
-    nbytes = sum(entry.size for _, entry in stored_of(array).stored_shards())
+    nbytes = int(list_array(stored_of(array)).sizes.sum())
     return array.nbytes / nbytes if nbytes else math.inf
 
 

@@ -8,11 +8,11 @@ from typing import Any
 from shardwise.array import Array, stored_of
 from shardwise.copying.dataset import Dataset
 from shardwise.errors import ArgumentError
+from shardwise.format import ome
 from shardwise.format.axes import Names
 from shardwise.format.documents import Document
 from shardwise.group import store_of
 from shardwise.hierarchy.as_dataset import open_hierarchy
-from shardwise.ome import metadata as ome
 from shardwise.opening import open as open_node
 from shardwise.stores import StorageOptions
 from shardwise.stores.base import Store

@@ -5,7 +5,7 @@ disagree. Only the values come from us.
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -46,8 +46,8 @@ class Backend(BackendEntrypoint):
         **decoders: Any,
     ) -> xr.Dataset:
         root = _open_root(filename_or_obj, group, storage_options, consolidated)
-        members = _members(root, consolidated)
-        return _dataset(root, members, drop_variables=drop_variables, **decoders)
+        [(_, arrays)] = _groups(root, consolidated, deep=False).values()
+        return _dataset(root, arrays, drop_variables=drop_variables, **decoders)
 
     def open_groups_as_dict(
         self,
@@ -58,16 +58,12 @@ class Backend(BackendEntrypoint):
         consolidated: bool | None = None,
         **decoders: Any,
     ) -> dict[str, xr.Dataset]:
-        def walk(node: "Group", path: str) -> Iterator[tuple[str, xr.Dataset]]:
-            members = _members(node, consolidated)
-            # As in xarray's backends, paths are relative if a group was named.
-            name = (path[1:] or ".") if group else (path or "/")
-            yield name, _dataset(node, members, **decoders)
-            for name, member in members.items():
-                if isinstance(member, shardwise.Group):
-                    yield from walk(member, f"{path}/{name}")
-
-        return dict(walk(_open_root(filename_or_obj, group, storage_options, consolidated), ""))
+        root = _open_root(filename_or_obj, group, storage_options, consolidated)
+        # As in xarray's backends, paths are relative if a group was named.
+        return {
+            (path or ".") if group else f"/{path}": _dataset(node, arrays, **decoders)
+            for path, (node, arrays) in _groups(root, consolidated, deep=True).items()
+        }
 
     def open_datatree(self, filename_or_obj: Any, **arguments: Any) -> xr.DataTree:
         return xr.DataTree.from_dict(self.open_groups_as_dict(filename_or_obj, **arguments))
@@ -122,26 +118,37 @@ def _open_root(
     return shardwise.open_group(member)
 
 
-def _members(group: "Group", consolidated: bool | None) -> dict[str, "Array | Group"]:
+def _groups(
+    root: "Group", consolidated: bool | None, *, deep: bool
+) -> dict[str, tuple["Group", dict[str, "Array"]]]:
+    """`root`, and if `deep` the groups below it, each with its arrays."""
     from shardwise.group import as_node, store_of
-    from shardwise.nodes.documents import find_members
+    from shardwise.nodes.walk import walk_members
+    from shardwise.threads import map_all
 
-    if consolidated is not False:
-        return dict(group)
-    store = store_of(group)
-    return {name: as_node(store.child(name), own) for name, own in find_members(store).items()}
+    store = store_of(root)
+    catalog = None if consolidated is False else root._catalog
+    if catalog is None:
+        nodes = {n.path: as_node(n.store, n.document) for n in walk_members(store, deep=deep)}
+    else:
+        paths = sorted(path for path in catalog if deep or "/" not in path)
+        nodes = dict(zip(paths, map_all(root.__getitem__, paths, store.concurrency), strict=True))
+    groups: dict[str, tuple[Group, dict[str, Array]]] = {"": (root, {})}
+    for path, node in nodes.items():
+        parent, _, name = path.rpartition("/")
+        if parent in groups and isinstance(node, shardwise.Array):
+            groups[parent][1][name] = node
+        elif parent in groups and isinstance(node, shardwise.Group) and deep:
+            groups[path] = (node, {})
+    return groups
 
 
 def _dataset(
-    group: "Group", members: dict[str, Any], drop_variables: Any = None, **decoders: Any
+    group: "Group", arrays: dict[str, "Array"], drop_variables: Any = None, **decoders: Any
 ) -> xr.Dataset:
     dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
-    arrays = {
-        name: member
-        for name, member in members.items()
-        if isinstance(member, shardwise.Array) and name not in dropped
-    }
-    return StoreBackendEntrypoint().open_dataset(_Variables(group, arrays), **decoders)
+    kept = {name: array for name, array in arrays.items() if name not in dropped}
+    return StoreBackendEntrypoint().open_dataset(_Variables(group, kept), **decoders)
 
 
 def _described(group: "Group", arrays: dict[str, "Array"]) -> Any:

@@ -13,9 +13,9 @@ import tifffile
 
 from shardwise.copying.dataset import ArrayNode, Dataset
 from shardwise.errors import ArgumentError, CorruptDataError, MetadataError
+from shardwise.format import ome
 from shardwise.format.documents import Document
-from shardwise.ome import metadata as ome
-from shardwise.ome.upgrade import whole_window
+from shardwise.hierarchy.upgrade_ome import whole_window
 from shardwise.sources.name_order import warn_of_several_series
 from shardwise.sources.raw_array import check_size
 from shardwise.sources.tiff.damage import strictly

@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from shardwise.engine.list_shards import entry_stamp, list_array
 from shardwise.engine.shards import Shard
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.geometry import ravel
@@ -33,8 +34,8 @@ def current_versions(stored: StoredArray, coords: Sequence[Indices] | None = Non
     count, total = math.prod(map(len, coords)), math.prod(grid)
     if store.can_list and not store.has_files and count >= _LISTING_COST * (1 + total // 1000):
         listed = np.full(total, ABSENT, np.uint64)
-        for number, entry in stored.stored_shards():
-            listed[number] = _version(entry)
+        listing = list_array(stored)
+        listed[listing.shards] = listing.stamps
         return listed.reshape(grid)[np.ix_(*coords)]
 
     versions = np.empty(count, np.uint64)
@@ -48,11 +49,8 @@ def current_versions(stored: StoredArray, coords: Sequence[Indices] | None = Non
 
 
 def _version(entry: Entry | None) -> int:
-    if entry is None:
-        return ABSENT
-    if not entry.stamp:  # The size alone would let most changes pass.
-        return UNKNOWN
-    return xxhash.xxh3_64_intdigest(f"{entry.size} {entry.stamp}".encode()) | 2
+    """Without a stamp it is UNKNOWN, since the size alone would let most changes pass."""
+    return ABSENT if entry is None else entry_stamp(entry)
 
 
 def differ(recorded: Digests, current: Digests) -> NDArray[np.bool_]:

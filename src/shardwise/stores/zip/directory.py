@@ -19,6 +19,7 @@ from shardwise.format.documents import METADATA_KEYS
 from shardwise.stores.base import Conflict, Store
 from shardwise.stores.local.files import File
 from shardwise.stores.strays import is_stray
+from shardwise.threads import map_all, stop_if_cancelled
 
 SIGNATURE = b"PK\x03\x04"
 
@@ -28,6 +29,7 @@ _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile
 _DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, EOFError, OSError)
 _PIECE_BYTES = 4 << 20
 _MAX_NAME_PARTS = 256
+_CHECKING_THREADS = 32  # Each holds a piece or two.
 # A compressed entry can only be read from its start, so one that is read in parts is unpacked to a
 # temporary file. This is what such files may take together.
 _UNPACKED_BYTES, _UNPACKED_FILES = 1 << 30, 64
@@ -60,7 +62,8 @@ class Archive:
         self._pid = os.getpid()
 
         with self._decoding("its directory"), zipfile.ZipFile(_Reader(self, 0)) as directory:
-            files = (e for e in directory.infolist() if not e.filename.endswith(("/", "\\")))
+            self._records = directory.infolist()
+            files = (e for e in self._records if not e.filename.endswith(("/", "\\")))
             # Of entries with one name the last counts: that is how zarr-python replaces a value.
             self.entries = {key: entry for entry in files if (key := _key(entry))}
         self.names: dict[str, set[str]] = defaultdict(set)
@@ -99,26 +102,60 @@ class Archive:
                 f"{self.name}: {key!r} is encrypted, or compressed by a method other than deflate, "
                 "bzip2 and LZMA. Unpack the archive."
             )
-        with self._decoding(repr(key)):
+        return self._starts.setdefault(key, self._read_header(entry)[0])
+
+    def _read_header(self, entry: zipfile.ZipInfo) -> tuple[int, str]:
+        """Where an entry's bytes begin, and the name that its own header gives it."""
+        with self._decoding(repr(entry.filename)):
             at = entry.header_offset if entry.header_offset >= 0 else self.size
-            signature, *lengths = _HEADER.unpack(self.span(at, at + _HEADER.size))
-            start = at + _HEADER.size + sum(lengths)
+            header = self.span(at, at + _HEADER.size + 4 * len(entry.orig_filename))
+            signature, name_length, extra_length = _HEADER.unpack(header[: _HEADER.size])
+            start = at + _HEADER.size + name_length + extra_length
             fits = entry.compress_type or entry.file_size == entry.compress_size
             if signature != SIGNATURE or start + entry.compress_size > self.size or not fits:
                 raise zipfile.BadZipFile("the entry is not where the directory says")
-        return self._starts.setdefault(key, start)
+        name = bytes(header[_HEADER.size :][:name_length])
+        return start, name.decode("utf-8" if entry.flag_bits & _UTF8_NAME else "cp437", "replace")
 
     def read(self, key: str, start: int, stop: int) -> memoryview:
         entry, base = self.entries[key], self.start_of(key)
         if entry.compress_type == zipfile.ZIP_STORED:
             return self.span(base + start, base + stop)
         if start == 0 and stop <= 16 * _PIECE_BYTES:
-            return memoryview(b"".join(self._inflate(key, stop)))
+            return memoryview(b"".join(self._inflate(entry, stop)))
         return self.unpack(key).read(start, stop)
 
-    def _inflate(self, key: str, length: int) -> Iterator[bytes]:
-        source = _Reader(self, self.start_of(key))
-        with self._decoding(repr(key)), zipfile.ZipExtFile(source, "r", self.entries[key]) as entry:
+    def find_damage(self, folder: str) -> list[tuple[str, str]]:
+        """The keys below `folder` whose name or CRC-32 is wrong, each with the reason."""
+        offsets = {record.header_offset for record in self._records}
+        prefix = f"{folder}/".lstrip("/")
+
+        def check(record: zipfile.ZipInfo) -> tuple[str, str] | None:
+            key = _key(record)
+            try:
+                start, name = self._read_header(record)
+                if name != record.orig_filename:
+                    # A damaged name may have moved the entry here from anywhere, or away.
+                    is_ours = key.startswith(prefix) or name.startswith(prefix)
+                    reason = f"the archive's directory calls it so, but its header says {name!r}"
+                    return (key, reason) if is_ours else None
+                end = start + record.compress_size
+                if end not in offsets and self.span(end, end + len(SIGNATURE)) == SIGNATURE:
+                    return key, "the archive's directory lacks the entry that follows this one"
+                if key.startswith(prefix) and self.entries.get(key) is record:
+                    for _ in self._inflate(record, record.file_size):  # This checks the CRC-32.
+                        stop_if_cancelled()
+            except CorruptDataError as error:
+                return (key, str(error.__cause__)) if key.startswith(prefix) else None
+            return None
+
+        workers = min(self.holder.concurrency, _CHECKING_THREADS)
+        found = filter(None, map_all(check, self._records, workers))
+        return [(key.removeprefix(prefix), reason) for key, reason in found]
+
+    def _inflate(self, record: zipfile.ZipInfo, length: int) -> Iterator[bytes]:
+        source = _Reader(self, self.start_of(key := _key(record)))
+        with self._decoding(repr(key)), zipfile.ZipExtFile(source, "r", record) as entry:
             while length:
                 if not (piece := entry.read(min(length, _PIECE_BYTES))):
                     raise EOFError("the entry is shorter than the directory says")
@@ -132,7 +169,7 @@ class Archive:
             files = self._unpacked
             if key not in files:
                 with tempfile.NamedTemporaryFile() as spool:
-                    spool.writelines(self._inflate(key, self.entries[key].file_size))
+                    spool.writelines(self._inflate(self.entries[key], self.entries[key].file_size))
                     spool.flush()
                     files[key] = File(spool.name)
             files.move_to_end(key)

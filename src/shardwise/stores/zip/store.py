@@ -88,6 +88,10 @@ class ZipStore(Store):
     def names(self) -> list[str]:
         return list(self._archive.names.get(self._folder, ()))
 
+    def find_damage(self) -> list[tuple[str, str]]:
+        """The keys whose name or CRC-32 is wrong, each with the reason. This reads every byte."""
+        return self._archive.find_damage(self._folder)
+
     def check_writable(self) -> None:
         raise zip_is_read_only(self._archive.name)
 

@@ -1,11 +1,13 @@
 """Decode every stored chunk, and note each that fails."""
 
-import array
+import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from posixpath import join
 
 import numpy as np
 
+from shardwise.engine.list_shards import list_array
 from shardwise.engine.read import read
 from shardwise.engine.requests import boxes_request
 from shardwise.engine.stored_array import StoredArray
@@ -16,8 +18,8 @@ from shardwise.format.selection import Indices
 from shardwise.format.shard_index import ABSENT
 from shardwise.jobs.runner import progress_bar
 from shardwise.kernel import DamagedChunk, thread_count
-from shardwise.stores.strays import is_temporary
-from shardwise.threads import run_all, stop_if_cancelled
+from shardwise.stores.strays import is_stray, is_temporary
+from shardwise.threads import map_all, run_all, stop_if_cancelled
 from shardwise.tools.verify.report import Finding, Report
 
 # What one task decodes at a time, and what all tasks may hold together.
@@ -25,11 +27,15 @@ _BATCH_BYTES, _BATCH_CHUNKS = 4 << 20, 4096
 _MEMORY = 256 << 20
 _BYTES_PER_SLOT = 64
 
+_CHUNK_KEY = re.compile(r"(c|\d+)([./]\d+)*")
+
 
 def find_damage(arrays: Mapping[str, StoredArray], report: Report) -> set[str]:
     """Returns the paths of the damaged arrays."""
-    shards = {path: _stored_shards(path, stored, report) for path, stored in arrays.items()}
-    damaged, counting = set(), threading.Lock()
+    damaged, counting = set[str](), threading.Lock()
+    waits = max((stored.store.concurrency for stored in arrays.values()), default=1)
+    listed = map_all(lambda p: _stored_shards(p, arrays[p], report, damaged), list(arrays), waits)
+    shards = dict(zip(arrays, listed, strict=True))
 
     def check(task: tuple[str, int]) -> None:
         path, number = task
@@ -44,23 +50,36 @@ def find_damage(arrays: Mapping[str, StoredArray], report: Report) -> set[str]:
             advance(1)
 
     with progress_bar("Checking", sum(map(len, shards.values())), None) as advance:
-        tasks = ((path, number) for path, numbers in shards.items() for number in numbers)
+        tasks = ((path, number) for path, numbers in shards.items() for number in map(int, numbers))
         run_all(check, tasks, min(map(_workers, arrays.values()), default=1))
     report.arrays = len(arrays)
     report.unprotected = sum(not _has_checksums(stored.metadata) for stored in arrays.values())
     return damaged
 
 
-def _stored_shards(path: str, stored: StoredArray, report: Report) -> Sequence[int]:
-    if not stored.store.can_list:
+def _stored_shards(
+    path: str, stored: StoredArray, report: Report, damaged: set[str]
+) -> range | Indices:
+    if not stored.store.can_list:  # Asking first would double the requests.
         return range(stored.geometry.shard_count)
-    numbers = array.array("q")
-    for key, _, _ in stored.store.entries():
-        if (number := stored.metadata.shard_number(key)) is not None:
-            numbers.append(number)
-        elif is_temporary(key):
-            report.leftovers.append(f"{path}/{key}".lstrip("/"))
-    return numbers
+    unreachable = set()
+
+    def note(key: str, error: StoreError) -> None:
+        unreachable.add(key)
+        damaged.add(path)
+        report.damaged.append(Finding.of(join(path, key).rstrip("/"), error))
+
+    listing = list_array(stored, note)
+    report.leftovers.extend([join(path, key) for key in listing.others if is_temporary(key)])
+    others = [key for key in listing.others if not is_stray(key) and key not in unreachable]
+    if unread := sorted(filter(_CHUNK_KEY.fullmatch, others)):
+        # Some writers leave chunks behind when an array shrinks. Others have no such excuse.
+        form = stored.metadata.shard_key(0) if stored.geometry.shard_count else None
+        misnamed = [key for key in unread if form and re.sub(r"\d+", "0", key) != form]
+        keys, findings = (misnamed, report.unchecked) if misnamed else (unread, report.notes)
+        reason = f"its metadata has no place for {len(keys):,} of its chunks, such as {keys[0]!r}"
+        findings.append(Finding(path, reason))
+    return listing.shards
 
 
 def _check_shard(stored: StoredArray, number: int, key: str) -> tuple[int | None, list[Finding]]:
@@ -81,7 +100,7 @@ def _check_shard(stored: StoredArray, number: int, key: str) -> tuple[int | None
     except StoreError as error:
         if not stored.store.has_files:  # A server that fails says nothing about the data.
             raise
-        return 0, [Finding(key, error.strerror or str(error))]
+        return 0, [Finding.of(key, error)]
     finally:
         stored.forget(number)
 
@@ -114,7 +133,7 @@ def _check_chunks(stored: StoredArray, coords: Indices, key: str) -> list[Findin
 
 
 def _workers(stored: StoredArray) -> int:
-    held = 3 * max(_BATCH_BYTES, stored.metadata.chunk_nbytes)
+    held = 3 * max(min(_BATCH_BYTES, stored.shard_nbytes), stored.metadata.chunk_nbytes)
     fitting = _MEMORY // (held + _BYTES_PER_SLOT * stored.geometry.slots)
     return max(1, min(fitting, max(thread_count(), stored.store.concurrency)))
 

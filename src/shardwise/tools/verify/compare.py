@@ -21,19 +21,33 @@ from shardwise.threads import run_all
 from shardwise.tools.verify.report import Finding
 
 _MEMORY = 512 << 20
+# Both sides' values, and the masks that comparing them takes.
+_HELD_PER_BYTE = 4
 # Fewer blocks than this are all compared, without asking which hold anything.
 _FEW_BLOCKS = 16
-_PIECE_BYTES = 8 << 20
+_PIECE_BYTES = 2 << 20
 
 
 def compare_arrays(pairs: Mapping[str, tuple[Array, Cells]]) -> list[Finding]:
     """Each pair is a stored array and its source. There is at most one finding for each."""
     findings = {}
+
+    def compare(path: str) -> None:
+        findings[path] = _difference(*pairs[path])
+        advance(1)
+
+    # Large arrays share their blocks among the threads. Small ones would wait one by one.
+    workers = max((stored_of(ours).store.concurrency for ours, _ in pairs.values()), default=1)
+    limit = _MEMORY // (_HELD_PER_BYTE * workers)
+    small = {path for path, pair in pairs.items() if max(map(_held_bytes, pair)) <= limit}
     with progress_bar("Comparing", len(pairs), None) as advance:
-        for path, (ours, source) in pairs.items():
-            findings[path] = _difference(ours, source)
-            advance(1)
-    return [Finding(path, reason) for path, reason in findings.items() if reason]
+        run_all(compare, small, workers)
+        run_all(compare, pairs.keys() - small, 1)
+    return [Finding(path, reason) for path in pairs if (reason := findings[path])]
+
+
+def _held_bytes(cells: Cells) -> int:
+    return math.prod(map(max, cells.shape, cells.chunks)) * max(cells.dtype.itemsize, 1)
 
 
 def same_bytes(one: Store, key: str, other: Store, other_key: str) -> bool:
@@ -81,9 +95,12 @@ def _difference(ours: Array, source: Cells) -> str | None:
 def _plan(ours: Array, source: Cells) -> tuple[Shape, int]:
     """A block and how many to hold at once, so that the source is reread as little as possible."""
     stored, threads = stored_of(ours), thread_count()
-    # Both sides' values, and the masks that comparing them takes.
     copy = Copy(
-        stored.geometry, tuple(source.chunks), ours.dtype.itemsize, threads, held_per_byte=4
+        stored.geometry,
+        tuple(source.chunks),
+        ours.dtype.itemsize,
+        threads,
+        held_per_byte=_HELD_PER_BYTE,
     )
     for workers in (max(threads, min(8, stored.store.concurrency)), 1):
         block = choose_block(copy, _MEMORY, workers)

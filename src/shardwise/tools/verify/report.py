@@ -14,6 +14,10 @@ class Finding(NamedTuple):
     reason: str
     chunk: Shape | None = None  # Its coordinates in the array's grid of chunks.
 
+    @classmethod
+    def of(cls, path: str, error: Exception) -> "Finding":
+        return cls(path, (getattr(error, "strerror", None) or str(error)).rstrip("."))
+
     def __str__(self) -> str:
         chunk = "" if self.chunk is None else f", chunk {self.chunk}"
         return f"{self.path or '.'}{chunk}: {self.reason}"
@@ -28,6 +32,7 @@ class Report:
     unchecked: list[Finding] = field(default_factory=list)
     leftovers: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # Levels of the source that were replaced.
+    notes: list[Finding] = field(default_factory=list)  # Oddities that are no damage.
     arrays: int = 0
     shards: int = 0
     chunks: int = 0
@@ -46,6 +51,7 @@ class Report:
             *(f"Damaged: {finding}" for finding in self.damaged),
             *(f"Different: {finding}" for finding in self.different),
             *(f"Not checked: {finding}" for finding in self.unchecked),
+            *(f"Note: {finding}" for finding in self.notes),
             *(f"Leftover temporary file: {path}" for path in self.leftovers),
             f"Checked {counted(self.chunks, 'chunk')} in {counted(self.shards, 'file')} "
             f"of {counted(self.arrays, 'array')}.",
@@ -72,4 +78,5 @@ def sort_findings(report: Report) -> None:
     """Threads find things in any order."""
     report.damaged = natsorted(report.damaged, lambda found: (found.path, found.chunk or ()))
     report.unchecked = natsorted(report.unchecked, lambda found: found.path)
-    report.leftovers = natsorted(report.leftovers)
+    report.leftovers = natsorted(set(report.leftovers))
+    report.notes = natsorted(report.notes, lambda found: found.path)

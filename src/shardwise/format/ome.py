@@ -1,15 +1,22 @@
-"""What the attributes of OME-Zarr groups mean, in versions 0.1 to 0.6."""
+"""What the attributes of OME-Zarr groups mean, in versions 0.1 to 0.6.
+
+Only this module and the upgrade of old versions know the keys.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwise.errors import MetadataError
 from shardwise.format.documents import Document
 
 VERSION = "0.5"  # The one that we write.
 AXIS_ORDER = "tczyx"
+LABELS = "labels"  # The group in an image that holds its label images.
+XML_NAME = "METADATA.ome.xml"
 
 _SET_ASIDE = "unlisted_datasets"
 _AXIS_TYPES = {
@@ -45,6 +52,31 @@ class Image:
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(axis["name"] for axis in self.axes)
+
+
+class Channel(NamedTuple):
+    """How a channel is shown. None stands for what is not said, or is unusable."""
+
+    name: str | None = None
+    color: str | None = None  # Such as "#00ff00".
+    window: tuple[float, float] | None = None
+    visible: bool | None = None
+
+
+def has_keys(attributes: Mapping[str, Any]) -> bool:
+    """Whether a group has OME keys in the form of 0.5 and later."""
+    return isinstance(attributes.get("ome"), dict)
+
+
+def version_of(attributes: Mapping[str, Any]) -> Any:
+    """None before 0.5, where each key had a version of its own."""
+    return attributes["ome"].get("version") if has_keys(attributes) else None
+
+
+def with_keys(attributes: Mapping[str, Any], keys: Document) -> Document:
+    """A group's attributes with these OME keys added or replaced."""
+    old = attributes["ome"] if has_keys(attributes) else {}
+    return {**attributes, "ome": {"version": VERSION} | old | keys}
 
 
 def ome_of(attributes: Mapping[str, Any]) -> Document:
@@ -125,6 +157,71 @@ def well_paths(attributes: Mapping[str, Any]) -> list[str]:
 def field_paths(attributes: Mapping[str, Any]) -> list[str]:
     """The images of a well."""
     return _paths(ome_of(attributes).get("well"), "images")
+
+
+def is_plate(attributes: Mapping[str, Any]) -> bool:
+    """A lone well counts too."""
+    return any(isinstance(ome_of(attributes).get(key), dict) for key in ("plate", "well"))
+
+
+def is_series(attributes: Mapping[str, Any]) -> bool:
+    """Whether a group holds images named "0", "1" and so on, as bioformats2raw writes them."""
+    return "bioformats2raw.layout" in ome_of(attributes)
+
+
+def member_paths(attributes: Mapping[str, Any]) -> Iterator[str]:
+    """All that a group's keys say may lie below it, but for the images of a series."""
+    for multiscale in multiscales_of(attributes):
+        yield from (LABELS, *level_paths(multiscale))
+    yield from (*label_paths(attributes), *well_paths(attributes), *field_paths(attributes))
+    if is_series(attributes):
+        yield f"OME/{XML_NAME}"
+
+
+def well_positions(attributes: Mapping[str, Any], where: str) -> dict[str, tuple[int, int]]:
+    """Each well's row and column, by its path. Before 0.4 only the path tells them."""
+    if (plate := ome_of(attributes).get("plate")) is None:
+        return {"": (0, 0)}
+    try:
+        rows, columns = (
+            {str(item["name"]): n for n, item in enumerate(plate[key])}
+            for key in ("rows", "columns")
+        )
+        positions = {}
+        for well in plate["wells"]:
+            row, _, column = str(well["path"]).partition("/")
+            positions[str(well["path"])] = (
+                int(well["rowIndex"]) if "rowIndex" in well else rows[row],
+                int(well["columnIndex"]) if "columnIndex" in well else columns[column],
+            )
+    except (KeyError, TypeError, ValueError) as error:
+        raise MetadataError(f"{where}: cannot use the plate's metadata: {error!r}.") from error
+    return positions
+
+
+def read_channels(attributes: Mapping[str, Any]) -> list[Channel]:
+    listed = _items(ome_of(attributes).get("omero"), "channels")
+    return [_read_channel(entry) if isinstance(entry, dict) else Channel() for entry in listed]
+
+
+def _read_channel(entry: Document) -> Channel:
+    color, window = re.fullmatch("#?([0-9a-f]{6})", str(entry.get("color")).lower()), None
+    with suppress(KeyError, TypeError, ValueError):
+        start, end = (float(entry["window"][key]) for key in ("start", "end"))
+        window = (start, end) if 0 < end - start < math.inf else None
+    name = str(entry["label"]) if entry.get("label") else None
+    return Channel(name, f"#{color[1]}" if color else None, window, bool(entry.get("active", True)))
+
+
+def label_colors(attributes: Mapping[str, Any]) -> dict[int, list[float]]:
+    """RGBA from 0 to 1, by label. It is only advice, so whatever is unusable is left out."""
+    colors = {}
+    for entry in _items(ome_of(attributes).get("image-label"), "colors"):
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            rgba = [float(part) / 255 for part in _items(entry, "rgba")]
+            if len(rgba) == 4 and all(0 <= part <= 1 for part in rgba):
+                colors[int(entry["label-value"])] = rgba
+    return colors
 
 
 def shrinkage(length: int, coarse_length: int) -> float:

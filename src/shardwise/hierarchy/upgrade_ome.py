@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from shardwise.copying.dataset import Dataset
+from shardwise.format import ome
 from shardwise.format.documents import Document
-from shardwise.ome import metadata as ome
 
 _UNTIDY = (KeyError, TypeError, ValueError, AttributeError, IndexError)
 
