@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
@@ -267,3 +268,73 @@ def test_all_levels_of_a_plain_copy_of_an_old_image_are_compared(tmp_path, path)
     zarr.open_group(shutil.copytree(tmp_path / "source", path))["1"][0, 0] = -1
     report = sw.verify(path, against=tmp_path / "source")
     assert (places(report.different), report.skipped) == ([("1", None)], [])
+
+
+def test_an_old_nested_array_is_read_as_convert_reads_it(path):
+    encoding = {"name": "v2", "separator": "/"}
+    zarr.create_array(path, data=VALUES, chunks=(5, 6), zarr_format=2, chunk_key_encoding=encoding)
+    document = json.loads((path / ".zarray").read_text())
+    del document["dimension_separator"]
+    (path / ".zarray").write_text(json.dumps(document))
+    report = sw.verify(path)
+    assert (report.ok, report.chunks, "another separator" in str(report)) == (True, 4, True)
+    (path / "1/1").write_bytes(b"damaged")
+    assert places(sw.verify(path).damaged) == [("1/1", (1, 1))]
+
+
+@pytest.mark.parametrize(
+    ("key", "obstacle"),
+    [("A/0/c/0/0", "folder"), ("A/0/c/1", "file"), ("A/0/c", "file")]
+    + [(key, "link") for key in ("A/0/c/1", "A/0/c", "A/0", "A")],
+)
+def test_what_cannot_be_reached_is_reported(plate, key, obstacle):
+    place = plate / key
+    shutil.rmtree(place) if place.is_dir() else place.unlink()
+    make = {"folder": place.mkdir, "file": place.touch, "link": lambda: place.symlink_to("gone")}
+    make[obstacle]()
+    report = sw.verify(plate)
+    assert (places(report.damaged), report.unchecked) == ([(key, None)], [])
+
+
+def test_data_that_was_not_read_is_not_vouched_for(plate):
+    (plate / "A/0/c/9").mkdir()
+    (plate / "A/0/c/9/0").write_bytes(b"beyond the shape")
+    report = sw.verify(plate)
+    assert (report.ok, "such as 'c/9/0'" in str(report)) == (True, True)
+    (plate / "A/1/c/0/0").rename(plate / "A/1/c.0.0")
+    (plate / "B/0").rename(plate / "B/._0")
+    assert places(sw.verify(plate).unchecked) == [("A/1", None), ("B/._0", None)]
+
+
+@pytest.mark.parametrize("writer", ["pack", "zipfile"])
+def test_a_flipped_bit_in_an_archive_is_found_or_harmless(path, tmp_path, writer):
+    values, archive = counting((4,), "u1"), tmp_path / "a.zip"
+    stored(path, values, chunks=2, shards=None, compressors=None)
+    if writer == "pack":
+        sw.pack(path, archive)
+    else:
+        with zipfile.ZipFile(archive, "w") as theirs:
+            for key in ("zarr.json", "c/0", "c/1"):
+                theirs.write(path / key, key)
+    good, passed = archive.read_bytes(), 0
+    assert sw.verify(archive)
+    for at in [good.index(b"4", good.index(b'"shape"')), *range(good.index(b"c/0"), len(good))]:
+        flipped = tmp_path / f"{at}.zip"
+        flipped.write_bytes(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :])
+        try:
+            is_ok = sw.verify(flipped).ok
+        except sw.ShardwiseError:
+            continue
+        if is_ok:
+            passed += 1
+            assert sw.open(flipped)[...].tolist() == values.tolist(), at
+    assert passed  # Such as for a changed date.
+
+
+def test_a_part_of_an_archive_is_checked_by_itself(plate, tmp_path):
+    sw.pack(plate, archive := tmp_path / "a.zip")
+    data = bytearray(archive.read_bytes())
+    data[data.rindex(b"A/0/c/1/1")] = ord("Z")
+    archive.write_bytes(data)
+    assert sw.verify(archive / "B")
+    assert "A/0/c/1/1" in str(sw.verify(archive / "A").damaged)

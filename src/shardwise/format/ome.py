@@ -54,7 +54,7 @@ class Image:
         return tuple(axis["name"] for axis in self.axes)
 
 
-class Channel(NamedTuple):
+class ChannelDisplay(NamedTuple):
     """How a channel is shown. None stands for what is not said, or is unusable."""
 
     name: str | None = None
@@ -199,18 +199,22 @@ def well_positions(attributes: Mapping[str, Any], where: str) -> dict[str, tuple
     return positions
 
 
-def read_channels(attributes: Mapping[str, Any]) -> list[Channel]:
+def read_channels(attributes: Mapping[str, Any]) -> list[ChannelDisplay]:
     listed = _items(ome_of(attributes).get("omero"), "channels")
-    return [_read_channel(entry) if isinstance(entry, dict) else Channel() for entry in listed]
+    return [
+        _read_channel(entry) if isinstance(entry, dict) else ChannelDisplay() for entry in listed
+    ]
 
 
-def _read_channel(entry: Document) -> Channel:
+def _read_channel(entry: Document) -> ChannelDisplay:
     color, window = re.fullmatch("#?([0-9a-f]{6})", str(entry.get("color")).lower()), None
     with suppress(KeyError, TypeError, ValueError):
         start, end = (float(entry["window"][key]) for key in ("start", "end"))
         window = (start, end) if 0 < end - start < math.inf else None
     name = str(entry["label"]) if entry.get("label") else None
-    return Channel(name, f"#{color[1]}" if color else None, window, bool(entry.get("active", True)))
+    return ChannelDisplay(
+        name, f"#{color[1]}" if color else None, window, bool(entry.get("active", True))
+    )
 
 
 def label_colors(attributes: Mapping[str, Any]) -> dict[int, list[float]]:

@@ -9,7 +9,7 @@ import numpy as np
 from shardwise.array import Array
 from shardwise.errors import NotFoundError
 from shardwise.format.documents import Document
-from shardwise.format.ome import Channel, is_label, label_colors, read_channels
+from shardwise.format.ome import ChannelDisplay, is_label, label_colors, read_channels
 from shardwise.group import store_of
 from shardwise.ome.lazy_views import Rearranged
 from shardwise.ome.open_levels import open_scene
@@ -71,10 +71,12 @@ def _channel_layers(image: Pyramid, name: str) -> Iterator[Layer]:
         settings = (
             {"name": f"{name} [{n}]", "blending": "additive"} if count > 1 else {"name": name}
         )
-        yield _layer(image, image, n, settings | _display(channels.get(n, Channel())), "image")
+        yield _layer(
+            image, image, n, settings | _display(channels.get(n, ChannelDisplay())), "image"
+        )
 
 
-def _display(channel: Channel) -> dict[str, Any]:
+def _display(channel: ChannelDisplay) -> dict[str, Any]:
     settings = zip(("name", "colormap", "contrast_limits", "visible"), channel, strict=True)
     return {key: value for key, value in settings if value is not None}
 

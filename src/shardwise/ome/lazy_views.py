@@ -14,7 +14,7 @@ from shardwise.format.geometry import Shape
 from shardwise.format.selection import Stretch, select
 from shardwise.threads import run_all
 
-Cells = tuple[range, ...]  # Ascending, along each axis.
+Ranges = tuple[range, ...]  # Ascending, along each axis.
 
 # Fields are many and small, so the time goes in waiting for storage.
 OPENING_THREADS = 16
@@ -47,7 +47,7 @@ class View(ABC):
         return values[()] if selection.is_scalar else values
 
     @abstractmethod
-    def _read(self, cells: Cells) -> NDArray[Any]: ...
+    def _read(self, cells: Ranges) -> NDArray[Any]: ...
 
 
 class Rearranged(View):
@@ -62,7 +62,7 @@ class Rearranged(View):
         super().__init__(tuple(shape), source.dtype)
         self._source, self._axes, self._held = source, axes, held
 
-    def _read(self, cells: Cells) -> NDArray[Any]:
+    def _read(self, cells: Ranges) -> NDArray[Any]:
         parts = dict(zip(self._axes, map(_as_slice, cells), strict=True))
         values = self._source[tuple(parts.get(a, self._held) for a in range(self._source.ndim))]
         kept = [axis for axis in self._axes if axis is not None]
@@ -90,7 +90,7 @@ class Mosaic(View):
         super().__init__(shape, dtype)
         self._corners, self._room, self._open_tile = corners, room, open_tile
 
-    def _read(self, cells: Cells) -> NDArray[Any]:
+    def _read(self, cells: Ranges) -> NDArray[Any]:
         out = np.zeros(tuple(map(len, cells)), self.dtype)
         if not out.size:
             return out
