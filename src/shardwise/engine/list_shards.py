@@ -57,6 +57,7 @@ def _raise(key: str, error: StoreError) -> None:
 def list_array(source: StoredArray, on_fault: OnFault = _raise) -> Listing:
     """A web server is asked about every shard that there could be."""
     store, metadata = source.store, source.metadata
+    store.check_reachable()
     if isinstance(store, LocalStore):
         pages = _folder_pages(store, metadata, on_fault)
     else:

@@ -2,7 +2,6 @@
 
 import enum
 import itertools
-import os
 import re
 import warnings
 from collections import defaultdict
@@ -35,7 +34,6 @@ from shardwise.nodes.documents import (
     unfinished_error,
 )
 from shardwise.stores.base import Store, clean_path
-from shardwise.stores.local.store import LocalStore
 from shardwise.stores.strays import is_stray
 from shardwise.threads import map_all
 
@@ -186,8 +184,8 @@ def _look_into(
         yield Fault(path, Flaw.LOOP)
         return
     names = store.names() if store.can_list else []
-    if path and not names:
-        _check_link(place.folder, basename(path))
+    if path and not names:  # A link to a disk that is not mounted would pass for empty.
+        place.folder.check_reachable(f"{basename(path)}/")
     if JOURNAL_KEY in names and skips(store):
         return
     document = find_node(store)
@@ -255,13 +253,6 @@ def _leads_to_chunks(folder: Store, names: list[str]) -> bool:
         folder = folder.child(name)
         names = folder.names()
     return False
-
-
-def _check_link(folder: Store, name: str) -> None:
-    """A link to a disk that is not mounted would pass for an empty folder."""
-    path = f"{folder}/{name}"
-    if isinstance(folder, LocalStore) and os.path.islink(path) and not os.path.exists(path):
-        raise StoreError(f"Cannot read {path}: it is a link to something that is missing.")
 
 
 def _named_members(store: Store, group: Document | None) -> Iterator[str]:
