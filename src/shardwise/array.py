@@ -18,6 +18,8 @@ from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import cast, write
 from shardwise.errors import ArgumentError
 from shardwise.format.axes import Axis, PerAxis, as_shape, axis_number, shape_per_axis
+from shardwise.format.cf import PACKING, cf_attributes, encode
+from shardwise.format.cf_time import is_time
 from shardwise.format.geometry import Shape
 from shardwise.format.selection import Style, select
 from shardwise.html import array_html
@@ -157,7 +159,10 @@ class Array:
 
     def write_chunks(self, chunks: Mapping[Any, Any]) -> None:
         """Write `{coordinates: values}`, replacing each shard once."""
-        whole_chunks.write_chunks(self._stored, chunks)
+        if not isinstance(chunks, Mapping):
+            raise ArgumentError("write_chunks takes a dict from chunk coordinates to values.")
+        cells = {coords: as_cells(self, values) for coords, values in chunks.items()}
+        whole_chunks.write_chunks(self._stored, cells)
 
     def delete_chunks(self, coords: whole_chunks.Coordinates) -> None:
         """Return chunks to the fill value, replacing each shard once."""
@@ -176,8 +181,24 @@ class Array:
         )
 
     def append(self, values: Any, axis: Axis = 0) -> None:
-        """Grow the array along `axis` by `values`. Writers that race each get their own cells."""
-        along, block = axis_number(axis, self.ndim, self.dimension_names), cast(values, self.dtype)
+        """Grow the array along `axis` by `values`. Writers that race each get their own cells.
+
+        Args:
+            values: What to add, with the array's lengths on the other axes. Plain numbers are
+                stored as they are. An xarray `DataArray`, and dates, are first put in the array's
+                packing, time units and order of axes; values that do not fit are refused.
+            axis: The number or name of the axis that grows.
+
+        Examples:
+            >>> array = sw.create_array("steps.zarr", data=np.arange(3))
+            >>> array.append([7, 8])
+            >>> array[...].tolist()
+            [0, 1, 2, 7, 8]
+        """
+        names = self.dimension_names
+        if names and hasattr(values, "encoding") and Counter(values.dims) == Counter(names):
+            values = values.transpose(*names)
+        along, block = axis_number(axis, self.ndim, names), cast(as_cells(self, values), self.dtype)
 
         def grown(now: StoredArray) -> Shape:
             shape = list(now.geometry.shape)
@@ -214,7 +235,7 @@ class Array:
     def _write(self, sel: Any, style: Style, values: Any) -> None:
         stored = self._stored
         request = selection_request(select(sel, stored.geometry.shape, style), writing=True)
-        rewritten = write(stored, request, values)
+        rewritten = write(stored, request, as_cells(self, values))
         if (rewrites := self._rewrites) is None or stored.geometry.slots == 1:
             return
         if len(rewrites) > 10_000:
@@ -240,6 +261,27 @@ class Indexer:
 
     def __setitem__(self, sel: Any, values: Any) -> None:
         self._array._write(sel, self._style, values)
+
+
+def as_cells(array: Array, values: Any) -> Any:
+    """Put xarray's variables, and dates, in the array's CF terms. All else is cells already."""
+    is_labelled = hasattr(values, "encoding") and hasattr(values, "dims")
+    kind = getattr(getattr(values, "dtype", None), "kind", "?")
+    if kind not in ("iufmMO" if is_labelled else "mM") or array.dtype.kind not in "iuf":
+        return values
+    attributes = cf_attributes(array._stored.metadata) | dict(array.attrs)
+    given = values.attrs if is_labelled else {}
+    names = (*PACKING, "units", "calendar") if is_time(given) and is_time(attributes) else PACKING
+    own = {name: given[name] for name in names if name in given}
+    if kind in "mMO":
+        needs_encoding = "units" in attributes
+    else:
+        # Decoding never gives integers of the stored type, so without attributes those are cells.
+        is_raw = kind != "f" and values.dtype == array.dtype
+        needs_encoding = bool(own or (attributes.keys() & PACKING and not is_raw))
+    if not needs_encoding:
+        return values
+    return encode(np.asarray(values), own, array.dtype, attributes, str(array._stored.store))
 
 
 def stored_of(array: Array) -> StoredArray:

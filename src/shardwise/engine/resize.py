@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from shardwise.engine.chunks import filled
 from shardwise.engine.commit import Cover, commit_shard
 from shardwise.engine.list_shards import list_array
 from shardwise.engine.requests import boxes_request
 from shardwise.engine.stored_array import StoredArray
-from shardwise.engine.write import encode, shard_workers
+from shardwise.engine.write import shard_workers
 from shardwise.errors import ArgumentError, MetadataError
 from shardwise.format.documents import Document
 from shardwise.format.geometry import Box, Shape, block_box, box_shape, unravel, whole_box
@@ -63,7 +64,7 @@ def _cut_shards(stored: StoredArray, shape: Shape) -> Iterable[int]:
 
 
 def _cut(stored: StoredArray, number: int, shape: Shape) -> None:
-    geometry, coder = stored.geometry, stored.coder(writing=True)
+    geometry = stored.geometry
     whole = block_box(unravel(number, geometry.shard_grid), geometry.shards)
     if any(part.start >= length for part, length in zip(whole, shape, strict=True)):
         commit_shard(stored, number, lambda _: [], Cover.ALL)
@@ -71,9 +72,4 @@ def _cut(stored: StoredArray, number: int, shape: Shape) -> None:
     boxes = _beyond(whole, shape)
     starts, stops = ([[getattr(p, end) for p in box] for box in boxes] for end in ("start", "stop"))
     request = boxes_request(starts, stops, np.zeros_like(starts), geometry.shards)
-    fill = np.broadcast_to(coder.to_cells(stored.metadata.fill), geometry.shards)
-    [plan] = request.plans(coder, fill)
-    [(_, first, last)] = plan.shards
-    commit_shard(
-        stored, number, lambda old: encode(stored, coder, plan, first, last, old), Cover.PART
-    )
+    commit_shard(stored, number, lambda old: filled(stored, request, old), Cover.PART)

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from shardwise.errors import ArgumentError
 from shardwise.format.axes import Names
+from shardwise.format.cf import Decoding
 from shardwise.format.geometry import Shape
 from shardwise.format.selection import Indices
 from shardwise.kernel import _reduce
-from shardwise.stats.decoding import Decoding
 from shardwise.stats.query.arguments import axis_numbers
 from shardwise.stats.regions import Index, outer
 

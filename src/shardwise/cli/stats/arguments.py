@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from shardwise.array import Array, stored_of
 from shardwise.errors import ArgumentError
+from shardwise.format.cf import decoding_of
 from shardwise.group import as_node
 from shardwise.nodes.documents import find_node
-from shardwise.stats.decoding import decoding_of
 
 
 def parse_names(text: str) -> list[str]:

@@ -11,8 +11,8 @@ from shardwise.array import Array, stored_of
 from shardwise.cli.stats.arguments import neighbour, parse_axes, parse_names
 from shardwise.errors import ArgumentError, SelectionError
 from shardwise.format.axes import axis_number
+from shardwise.format.cf import decoding_of
 from shardwise.integrations.xarray.labelled_query import LabelledQuery, labelled_query
-from shardwise.stats.decoding import decoding_of
 from shardwise.stats.format.stats_group import name_of
 
 _DESCRIPTIVE = ("units", "long_name", "standard_name", "calendar")

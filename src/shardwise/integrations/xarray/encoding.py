@@ -16,6 +16,7 @@ from zarr.storage import MemoryStore
 
 from shardwise.copying.dataset import ArrayNode, Dataset
 from shardwise.errors import ArgumentError
+from shardwise.format.cf import MARKS, PACKING, encode, mark_cell, parse_decoding
 from shardwise.format.documents import METADATA_KEYS, Document
 from shardwise.format.geometry import Box
 from shardwise.stores.strays import is_stray
@@ -60,6 +61,7 @@ def _check_name(name: Any) -> None:
 
 def _encode(ds: xr.Dataset) -> tuple[dict[str, ArrayNode], Document]:
     variables, attributes = encode_dataset_coordinates(ds)
+    variables = {name: _without_idle_marks(variable) for name, variable in variables.items()}
     store = ZarrStore.open_group(MemoryStore(), mode="w", zarr_format=3, safe_chunks=False)
     # Numbers are encoded cell by cell, so one cell tells their metadata and the rest can stream.
     streamed = {k: v for k, v in variables.items() if v.dtype.kind in "biufc" and not v.chunks}
@@ -76,13 +78,27 @@ def _encode(ds: xr.Dataset) -> tuple[dict[str, ArrayNode], Document]:
     arrays = {}
     for name in variables:
         values, theirs = writer.arrays[name]
+        packing = _Packing(name, variables[name], theirs.dtype)
         if name in streamed:
-            values = _EncodedCells(variables[name], theirs.dtype, store)
+            values = _EncodedCells(variables[name], packing, store)
+        elif packing.narrows:
+            values = values.map_blocks(packing.checked, variables[name].data, dtype=theirs.dtype)
         elif values.dtype != theirs.dtype:
             values = values.astype(theirs.dtype)
         names = tuple(variables[name].dims)
         arrays[name] = ArrayNode(values, theirs.fill_value, names, _attributes(theirs))
     return arrays, attributes
+
+
+def _without_idle_marks(variable: xr.Variable) -> xr.Variable:
+    """A mark that the type cannot hold masks nothing, but cast to the type it would."""
+    variable = variable.copy(deep=False)
+    dtype = np.dtype(variable.encoding.get("dtype", variable.dtype))
+    for terms in (variable.attrs, variable.encoding) if dtype.kind in "iuf" else ():
+        for name in MARKS:
+            if terms.get(name) is not None and mark_cell(name, dtype, terms) is None:
+                del terms[name]
+    return variable
 
 
 def _attributes(theirs: Any) -> Document:
@@ -103,10 +119,33 @@ class _Collector:
         self.arrays[target.basename] = source, target
 
 
+class _Packing:
+    """A variable's encoding, which may come from a file that held only some of its values."""
+
+    def __init__(self, name: str, variable: xr.Variable, dtype: np.dtype[Any]) -> None:
+        self.dtype, self._where = dtype, f"{name!r} (whose encoding drop_encoding() removes)"
+        self._terms = {key: value for key, value in variable.encoding.items() if key in PACKING}
+        changes = variable.dtype != dtype or bool(self._terms.keys() - MARKS)
+        self.narrows = changes and variable.dtype.kind in "iuf" and dtype.kind in "iuf"
+
+    def checked(self, theirs: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
+        """xarray's cells, unless a value does not fit: xarray would let that wrap around."""
+        ours = encode(np.asarray(values), {}, self.dtype, self._terms, self._where)
+        theirs = np.asarray(theirs, self.dtype)
+        if self.dtype.kind == "f":
+            return theirs
+        # xarray may round in float32, which can take a value over the edge or onto a mark.
+        decoding = parse_decoding(self.dtype, self._terms, self._where)
+        is_near = abs(np.subtract(theirs, ours, dtype=np.float64)) <= 1
+        return np.where(is_near & ~decoding.missing_in(theirs), theirs, ours)
+
+
 class _EncodedCells:
-    def __init__(self, variable: Any, dtype: np.dtype[Any], store: ZarrStore) -> None:
-        self._variable, self._store = variable, store
-        self.shape, self.dtype = variable.shape, dtype
+    def __init__(self, variable: Any, packing: _Packing, store: ZarrStore) -> None:
+        self._variable, self._packing, self._store = variable, packing, store
+        self.shape, self.dtype = variable.shape, packing.dtype
 
     def __getitem__(self, box: Box) -> NDArray[Any]:
-        return np.asarray(self._store.encode_variable(self._variable[box]).data)
+        part = self._variable[box].compute()
+        cells = np.asarray(self._store.encode_variable(part).data)
+        return self._packing.checked(cells, part.data) if self._packing.narrows else cells

@@ -10,8 +10,8 @@ import numpy as np
 import xarray as xr
 
 from shardwise.array import Array, stored_of
+from shardwise.format.cf import Decoding, decoding_of
 from shardwise.opening import open_array
-from shardwise.stats.decoding import Decoding, decoding_of
 
 _TRANSPARENT = (
     "ImplicitToExplicitIndexingAdapter",

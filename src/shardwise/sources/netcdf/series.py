@@ -4,22 +4,48 @@ import hashlib
 import itertools
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from posixpath import basename
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardwise.copying.block_size import run_of_cells
 from shardwise.copying.dataset import Cells, Dataset
 from shardwise.errors import ArgumentError
-from shardwise.format.geometry import split_box, whole_box
+from shardwise.format.cf import PACKING, encode
+from shardwise.format.cf_time import common_units, is_time, parse_clock, time_terms
+from shardwise.format.geometry import Box, Shape, split_box, whole_box
 from shardwise.sources.joined import Arranged, Joined
-from shardwise.sources.netcdf.packing import in_common_terms, is_time, unpacked
 from shardwise.sources.netcdf.variables import Contents, Variable, json_attributes
 
 _COMPARED_BYTES = 16 << 20
 _REFERENCES = ("coordinates", "bounds", "grid_mapping")
+_IN_STORED_TERMS = (*PACKING, "valid_range", "valid_min", "valid_max", "actual_range")
+
+
+@dataclass(frozen=True)
+class _Unpacked:
+    """Stored cells as floats, with NaN for missing values."""
+
+    stored: Cells
+    attributes: dict[str, Any]
+    dtype: np.dtype[Any]
+    terms: dict[str, Any]  # The units and the calendar to count times in, if not their own.
+    where: str
+
+    @property
+    def shape(self) -> Shape:
+        return self.stored.shape
+
+    @property
+    def chunks(self) -> Shape:
+        return self.stored.chunks
+
+    def __getitem__(self, box: Box) -> NDArray[Any]:
+        own = {key: v for key, v in self.attributes.items() if self.terms or key in PACKING}
+        return encode(self.stored[box], own, self.dtype, self.terms, self.where)
 
 
 def open_series(paths: list[str], read: Callable[[str], Contents]) -> Dataset:
@@ -35,7 +61,7 @@ def _joined(files: list[Contents]) -> Contents:
     _check_same_variables(files)
     if (dimension := _time_dimension(files[0])) is None:
         files, dimension = list(map(_with_time_axis, files)), "time"
-    columns = {name: in_common_terms(files, name) for name in files[0].variables}
+    columns = {name: _in_common_terms(files, name) for name in files[0].variables}
     order = _time_order(files, columns, dimension)
     files = [files[number] for number in order]
     columns = {name: [column[number] for number in order] for name, column in columns.items()}
@@ -93,6 +119,72 @@ def _with_time_axis(file: Contents) -> Contents:
     return replace(file, variables={name: extended(name, v) for name, v in variables.items()})
 
 
+def _in_common_terms(files: list[Contents], name: str) -> list[Variable]:
+    """A variable's part in each file, such that one set of attributes is true of all."""
+    parts = [file.variables[name] for file in files]
+    own = [_with_inherited_units(file, name) for file in files]
+    terms = _common_time_terms(files, name, own)
+    if not terms and all(_packing(part) == _packing(parts[0]) for part in parts):
+        return parts
+    for file, part in zip(files, parts, strict=True):
+        if part.cells.dtype.kind not in "iuf":
+            raise ArgumentError(
+                f"Cannot join {file.path}: the files differ in the type of {name!r}."
+            )
+    units = f" in {terms['units']}" if terms else ""
+    warnings.warn(
+        f"The files differ in the {'time units' if terms else 'packing'} of {name!r}, so it is "
+        f"stored unpacked, as floats{units}.",
+        stacklevel=2,
+    )
+    dtype = np.dtype("f8") if terms else np.result_type("f4", *map(_float_type, parts))
+    common = []
+    for file, part, attributes in zip(files, parts, own, strict=True):
+        cells = _Unpacked(part.cells, attributes, dtype, terms, f"{name!r} in {file.path}")
+        kept = {key: v for key, v in part.attributes.items() if key not in _IN_STORED_TERMS}
+        kept |= {"units": terms["units"]} if terms and "units" in kept else {}
+        common.append(Variable(cells, part.dimensions, kept | {"_FillValue": np.nan}))
+    return common
+
+
+def _packing(variable: Variable) -> tuple[Any, ...]:
+    return (variable.cells.dtype, *map(json_attributes(variable.attributes).get, PACKING))
+
+
+def _float_type(variable: Variable) -> np.dtype[Any]:
+    factors = [np.asarray(variable.attributes[k]) for k in PACKING[:2] if k in variable.attributes]
+    return np.result_type(variable.cells.dtype, *factors)
+
+
+def _with_inherited_units(file: Contents, name: str) -> dict[str, Any]:
+    """A variable's attributes. Bounds take their units and calendar from their coordinate."""
+    attributes = file.variables[name].attributes
+    for other in file.variables.values():
+        if basename(name) in (str(other.attributes.get(k)) for k in ("bounds", "climatology")):
+            units, calendar = time_terms(other.attributes)
+            attributes = {"units": units, "calendar": calendar} | attributes
+    return attributes
+
+
+def _common_time_terms(
+    files: list[Contents], name: str, own: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """Units and a calendar for all files. Empty if they agree already."""
+    terms = list(map(time_terms, own))
+    first, calendar = terms[0]
+    clocks = {}
+    for file, (units, other) in zip(files, terms, strict=True):
+        refusal = f"Cannot join {file.path} to {files[0].path}: {name!r} has the"
+        if other != calendar:
+            raise ArgumentError(f"{refusal} calendars {other!r} and {calendar!r}.")
+        if units != first:
+            try:
+                clocks |= {text: parse_clock(text, calendar, name) for text in (first, units)}
+            except ArgumentError as error:
+                raise ArgumentError(f"{refusal} units {units!r} and {first!r}.") from error
+    return {"units": common_units(clocks), "calendar": calendar} if clocks else {}
+
+
 def _time_order(
     files: list[Contents], columns: dict[str, list[Variable]], dimension: str
 ) -> list[int]:
@@ -109,7 +201,10 @@ def _time_order(
     by_name = list(range(len(files)))
     if not clocks:
         return by_name
-    times = [unpacked(part)[whole_box(part.cells.shape)] for part in clocks[0]]
+    times = [
+        _Unpacked(p.cells, p.attributes, np.dtype("f8"), {}, file.path)[whole_box(p.cells.shape)]
+        for file, p in zip(files, clocks[0], strict=True)
+    ]
     order = sorted(by_name, key=lambda number: times[number].min(initial=np.inf))
     for before, after in itertools.pairwise(order):
         if times[after].min(initial=np.inf) <= times[before].max(initial=-np.inf):

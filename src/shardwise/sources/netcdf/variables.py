@@ -6,11 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from shardwise.copying.dataset import ArrayNode, Cells
 from shardwise.errors import ArgumentError, CorruptDataError, ShardwiseError
-from shardwise.format.cf import fill_value_attribute
+from shardwise.format.cf import fill_value_attribute, mark_cell
 from shardwise.format.documents import Document, to_json
 
 # Neither library may be entered by two threads, and they may share one libhdf5.
@@ -26,9 +24,10 @@ class Variable:
     def node(self) -> ArrayNode:
         attributes, fill = json_attributes(self.attributes), None
         if "_FillValue" in attributes and self.cells.dtype.kind in "biufcS":
-            with np.errstate(invalid="ignore", over="ignore"):
-                mark = np.ravel(self.attributes["_FillValue"]).astype(self.cells.dtype)[0, ...]
-            attributes, fill = attributes | fill_value_attribute(mark), mark[()]
+            if (mark := mark_cell("_FillValue", self.cells.dtype, self.attributes)) is None:
+                del attributes["_FillValue"]  # It masks nothing, but cast to the type it would.
+            else:
+                attributes, fill = attributes | fill_value_attribute(mark), mark[()]
         names = tuple(name or None for name in self.dimensions)
         return ArrayNode(self.cells, fill, names if any(names) or not names else None, attributes)
 

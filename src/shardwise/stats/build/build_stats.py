@@ -12,6 +12,7 @@ from shardwise.array import stored_of
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, ExistsError
 from shardwise.format.axes import Axis, PerAxis, per_axis
+from shardwise.format.cf import decoding_of
 from shardwise.format.documents import Document, dump_document
 from shardwise.format.geometry import whole_box
 from shardwise.jobs.old import Job
@@ -20,7 +21,6 @@ from shardwise.nodes.documents import find_node, read_document
 from shardwise.opening import open_array
 from shardwise.stats.build.fill_nodes import count_workers, fill_nodes
 from shardwise.stats.build.writer_lock import turn_to_build
-from shardwise.stats.decoding import decoding_of
 from shardwise.stats.format.block_sizes import with_blocks, with_tiles
 from shardwise.stats.format.manifest import KEEPABLE, KEY, AxisSet, Manifest, describe
 from shardwise.stats.format.shard_versions import UNKNOWN, current_versions

@@ -10,9 +10,9 @@ import numpy as np
 
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import MetadataError
+from shardwise.format.cf import Decoding
 from shardwise.format.documents import Document, group_document, to_json
 from shardwise.format.geometry import Shape, ceil_div
-from shardwise.stats.decoding import Decoding
 from shardwise.stats.reductions import EXACT, PLAIN, WEIGHTED
 
 KEY = "shardwise_stats"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from shardwise.engine.stored_array import StoredArray
-from shardwise.stats.decoding import Decoding
+from shardwise.format.cf import Decoding
 from shardwise.stats.reductions import Fields, Partial, Totals, Weights, summarise
 from shardwise.stats.regions import Piece, Region, outer, piece_shape, pieces, read_outer
 from shardwise.stores.base import Store

@@ -8,12 +8,12 @@ import numpy as np
 
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, MetadataError, NotFoundError
+from shardwise.format.cf import decoding_of
 from shardwise.format.documents import Document
 from shardwise.format.geometry import Box, Shape, whole_box
 from shardwise.format.metadata import parse_array
 from shardwise.format.selection import Indices
 from shardwise.nodes.documents import JOURNAL_KEY, find_node, read_node
-from shardwise.stats.decoding import decoding_of
 from shardwise.stats.format.manifest import KEY, describe, parse_manifest
 from shardwise.stats.format.shard_versions import ABSENT, content_hash, current_versions, differ
 from shardwise.stats.format.stats_group import StatsGroup, origin_of, read_all
