@@ -15,7 +15,7 @@ from shardwise.copying.block_size import run_of_cells
 from shardwise.copying.dataset import Cells, Dataset
 from shardwise.errors import ArgumentError
 from shardwise.format.cf import PACKING, encode
-from shardwise.format.cf_time import common_units, is_time, parse_clock, time_terms
+from shardwise.format.cf_time import Clock, common_units, is_time, parse_clock, time_terms
 from shardwise.format.geometry import Box, Shape, split_box, whole_box
 from shardwise.sources.joined import Arranged, Joined
 from shardwise.sources.netcdf.variables import Contents, Variable, json_attributes
@@ -172,7 +172,7 @@ def _common_time_terms(
     """Units and a calendar for all files. Empty if they agree already."""
     terms = list(map(time_terms, own))
     first, calendar = terms[0]
-    clocks = {}
+    clocks: dict[str, Clock] = {}
     for file, (units, other) in zip(files, terms, strict=True):
         refusal = f"Cannot join {file.path} to {files[0].path}: {name!r} has the"
         if other != calendar:
