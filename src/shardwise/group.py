@@ -1,6 +1,6 @@
 """Groups: named arrays and groups, with attributes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Any
 
 from shardwise.array import Array
@@ -23,6 +23,7 @@ from shardwise.nodes.walk import walk_members
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store, clean_path
 from shardwise.stores.strays import is_stray
+from shardwise.threads import map_all
 
 
 class Group(Mapping[str, "Array | Group"]):
@@ -64,6 +65,12 @@ class Group(Mapping[str, "Array | Group"]):
             return (node.path for node in walk_members(self._store, deep=False))
         return (path for path in self._paths if "/" not in path)
 
+    def items(self) -> ItemsView[str, "Array | Group"]:
+        return self._members().items()
+
+    def values(self) -> ValuesView["Array | Group"]:
+        return self._members().values()
+
     def __contains__(self, name: object) -> bool:
         path = clean_path(name) if isinstance(name, str) else ""
         return bool(path) and self._find(path) is not None
@@ -90,6 +97,15 @@ class Group(Mapping[str, "Array | Group"]):
     @cached_property
     def _paths(self) -> list[str]:
         return sorted(self._catalog or ())
+
+    def _members(self) -> dict[str, "Array | Group"]:
+        """All at once, since each that is opened by itself waits for the store."""
+        if self._catalog is None:
+            nodes = walk_members(self._store, deep=False)
+            return {node.path: as_node(node.store, node.document) for node in nodes}
+        names = list(self)
+        members = map_all(self.__getitem__, names, self._store.concurrency)
+        return dict(zip(names, members, strict=True))
 
     def _find(self, path: str) -> Document | None:
         store = self._store.child(path)

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import sys
 import time
@@ -20,6 +19,7 @@ from shardwise.stores import open_store
 from shardwise.stores.base import Access
 from shardwise.stores.local.store import LocalStore
 from shardwise.tools.info import diagnose, survey
+from shardwise.tools.verify import check_chunks
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -192,7 +192,7 @@ def test_a_walk_costs_no_more_for_each_node_in_a_larger_plate(name, plates, size
 
 
 @pytest.mark.filterwarnings("ignore:.*had no scale")
-@pytest.mark.parametrize("name", ["source", "info", "verify", "xarray", "levels"])
+@pytest.mark.parametrize("name", ["groups", "source", "info", "verify", "xarray", "levels"])
 def test_a_walk_waits_for_many_documents_at_once(path, monkeypatch, name):
     write_plate(path, 12, consolidated=False)
     reads = Overlap(monkeypatch, LocalStore, "read")
@@ -202,7 +202,6 @@ def test_a_walk_waits_for_many_documents_at_once(path, monkeypatch, name):
 
 def test_verify_lists_many_arrays_at_once(path, monkeypatch):
     write_plate(path, 12, consolidated=False)
-    monkeypatch.setattr(LocalStore, "names", lambda store, names=os.listdir: names(store.root))
-    listings = Overlap(monkeypatch, os, "listdir")
+    listings = Overlap(monkeypatch, check_chunks, "list_array")
     assert sw.verify(path).arrays == 12
     assert listings.most >= 4

@@ -3,6 +3,7 @@
 Only this module and the upgrade of old versions know the keys.
 """
 
+import copy
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -79,6 +80,12 @@ def with_keys(attributes: Mapping[str, Any], keys: Document) -> Document:
     return {**attributes, "ome": {"version": VERSION} | old | keys}
 
 
+def with_keys_of(attributes: Mapping[str, Any], model: Mapping[str, Any]) -> Document:
+    """The OME keys become those of `model`, which is upgraded. Other attributes stay."""
+    moved = model["ome"].keys() - model.keys()  # From where 0.4 has them.
+    return {key: v for key, v in attributes.items() if key not in moved} | {"ome": model["ome"]}
+
+
 def ome_of(attributes: Mapping[str, Any]) -> Document:
     """The OME keys, which from 0.5 on lie under "ome". Before, they lie among all others."""
     ome = attributes.get("ome")
@@ -128,6 +135,44 @@ def read_level(dataset: Document, rank: int, shared: Sequence[Document] = ()) ->
     return Level(str(dataset["path"]), tuple(scale), tuple(translation))
 
 
+def first_level_path(attributes: Mapping[str, Any]) -> str:
+    return level_paths(multiscales_of(attributes)[0])[0]
+
+
+def own_levels(attributes: Mapping[str, Any], rank: int) -> list[Level]:
+    """Without the transforms that all levels share, so that new levels can follow from them."""
+    return [read_level(level, rank) for level in multiscales_of(attributes)[0]["datasets"]]
+
+
+def without_coarser_levels(attributes: Document) -> Document:
+    """The first multiscale image keeps only its largest level."""
+    first = multiscales_of(attributes := copy.deepcopy(attributes))[0]
+    del first["datasets"][1:]
+    first.pop("metadata", None)  # It tells how the old levels were made.
+    return attributes
+
+
+def with_more_levels(
+    attributes: Document, levels: Sequence[Level], method: str | None = None
+) -> Document:
+    """`method` says how all of the coarser levels were made."""
+    first = multiscales_of(attributes := copy.deepcopy(attributes))[0]
+    first["datasets"] += [dump_level(level, like=first["datasets"][0]) for level in levels]
+    first |= {"type": method} if method and levels else {}
+    return attributes
+
+
+def for_result(attributes: Document) -> Document:
+    """What holds for an image that is computed from this one's largest level, in other channels."""
+    if not multiscales_of(attributes):
+        return attributes
+    attributes = without_coarser_levels(attributes)
+    keys = attributes["ome"] if has_keys(attributes) else attributes
+    keys["multiscales"] = multiscales_of(attributes)[:1]
+    keys.pop("omero", None)
+    return attributes
+
+
 def set_aside_levels(multiscale: Document, count: int) -> None:
     """List only `count` levels, and keep the others' entries in the free-form "metadata"."""
     levels, free = multiscale["datasets"], multiscale.get("metadata")
@@ -142,6 +187,15 @@ def level_paths(multiscale: Document) -> list[str]:
 
 def is_label(attributes: Mapping[str, Any]) -> bool:
     return "image-label" in ome_of(attributes)
+
+
+def as_label(attributes: Mapping[str, Any]) -> Document:
+    return with_keys(attributes, {} if is_label(attributes) else {"image-label": {}})
+
+
+def with_label(attributes: Mapping[str, Any], name: str) -> Document:
+    """The attributes of a "labels" group that names one more label image."""
+    return with_keys(attributes, {"labels": list(dict.fromkeys([*label_paths(attributes), name]))})
 
 
 def label_paths(attributes: Mapping[str, Any]) -> list[str]:
@@ -257,6 +311,11 @@ def dump_image(image: Image) -> Document:
     """What a new image has under "ome"."""
     multiscale = {"axes": list(image.axes), "datasets": list(map(dump_level, image.levels))}
     return {"version": VERSION, "multiscales": [multiscale]}
+
+
+def archive_comment(version: str) -> Document:
+    """What RFC-9 asks for as the comment of a ZIP file whose metadata comes first."""
+    return {"ome": {"version": version, "zipFile": {"centralDirectory": {"jsonFirst": True}}}}
 
 
 def _items(holder: Any, key: str) -> list[Any]:

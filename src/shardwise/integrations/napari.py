@@ -11,10 +11,11 @@ from shardwise.errors import NotFoundError
 from shardwise.format.documents import Document
 from shardwise.format.ome import ChannelDisplay, is_label, label_colors, read_channels
 from shardwise.group import store_of
-from shardwise.ome.lazy_views import Rearranged
+from shardwise.ome.lazy_views import Repeated
 from shardwise.ome.open_levels import open_scene
 from shardwise.ome.stored_image import Pyramid
 from shardwise.opening import open
+from shardwise.sources.joined import Arranged
 
 Layer = tuple[Any, dict[str, Any], str]
 
@@ -88,8 +89,13 @@ def _layer(
     shown = [n for n, axis in enumerate(image.image.axes) if not _is_channel(axis)]
     own = {name: n for n, name in enumerate(pyramid.image.names)}
     axes = [own.get(image.image.names[n]) for n in shown]
-    repeats = tuple(image.arrays[0].shape[n] for n in shown)
-    views = _shrinking([Rearranged(array, axes, repeats, channel) for array in pyramid.arrays])
+    full = [image.arrays[0].shape[n] for n in shown]
+
+    def view(array: Any) -> Repeated:
+        shape = (n if a is None else array.shape[a] for a, n in zip(axes, full, strict=True))
+        return Repeated(Arranged(array, tuple(axes), channel), tuple(shape))
+
+    views = _shrinking(list(map(view, pyramid.arrays)))
 
     def placed(field: str) -> list[float]:
         ours, theirs = (getattr(p.image.levels[0], field) for p in (pyramid, image))
@@ -106,7 +112,7 @@ def _layer(
     return views if len(views) > 1 else views[0], settings, kind
 
 
-def _shrinking(views: list[Rearranged]) -> list[Rearranged]:
+def _shrinking(views: list[Repeated]) -> list[Repeated]:
     """napari refuses a level that is no smaller than the one before."""
     return [view for n, view in enumerate(views) if not n or view.size < views[n - 1].size]
 

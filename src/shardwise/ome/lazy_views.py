@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from shardwise.array import Array
+from shardwise.copying.dataset import Cells
 from shardwise.errors import ArgumentError, SelectionError
 from shardwise.format.geometry import Shape
 from shardwise.format.selection import Stretch, select
@@ -50,26 +51,18 @@ class View(ABC):
     def _read(self, cells: Ranges) -> NDArray[Any]: ...
 
 
-class Rearranged(View):
-    """One channel of an array, or labels given the axes of their image.
+class Repeated(View):
+    """Cells that take slices with steps, repeated along their axes of length 1 to fill `shape`."""
 
-    `axes` has the source's axis for each of ours, or None for one along which values repeat.
-    The source's other axes are held at `held`.
-    """
-
-    def __init__(self, source: Any, axes: list[int | None], repeats: Shape, held: int = 0) -> None:
-        shape = (n if a is None else source.shape[a] for a, n in zip(axes, repeats, strict=True))
-        super().__init__(tuple(shape), source.dtype)
-        self._source, self._axes, self._held = source, axes, held
+    def __init__(self, cells: Cells, shape: Shape) -> None:
+        super().__init__(shape, cells.dtype)
+        self._cells = cells
 
     def _read(self, cells: Ranges) -> NDArray[Any]:
-        parts = dict(zip(self._axes, map(_as_slice, cells), strict=True))
-        values = self._source[tuple(parts.get(a, self._held) for a in range(self._source.ndim))]
-        kept = [axis for axis in self._axes if axis is not None]
-        values = values.transpose([sorted(kept).index(axis) for axis in kept])
-        new = tuple(n for n, axis in enumerate(self._axes) if axis is None)
+        lengths = zip(cells, self._cells.shape, strict=True)
+        values = self._cells[tuple(slice(0, 1) if n == 1 else _as_slice(c) for c, n in lengths)]
         shape = tuple(map(len, cells))
-        return np.broadcast_to(np.expand_dims(values, new), shape) if new else np.asarray(values)
+        return np.asarray(values) if values.shape == shape else np.broadcast_to(values, shape)
 
 
 class Mosaic(View):

@@ -77,7 +77,7 @@ def finish_move(store: Store) -> None:
 def image_above(group: Store) -> Owner | None:
     """If `group` is `<image>/labels/<name>`."""
     folder = group.parent()
-    if folder is None or _name(folder) != "labels" or (place := folder.parent()) is None:
+    if folder is None or _name(folder) != ome.LABELS or (place := folder.parent()) is None:
         return None
     if (image := ome.read_image(_attributes(place), str(place))) is None:
         return None
@@ -97,14 +97,14 @@ def as_images(dataset: Dataset, is_label: bool, owner: Owner | None) -> Dataset:
         name, node = members[0], arrays[members[0]]
         axes = image_axes(node, f"{where}/{name}")
         keys = _placed_on(owner, name, node.cells.shape) if owner else new_image(axes, name)
-        names = tuple(axis["name"] for axis in keys["multiscales"][0]["axes"])
+        names = tuple(axis["name"] for axis in ome.read_axes(ome.multiscales_of(keys)[0]))
         arrays = arrays | {name: replace(node, dimension_names=names)}
-        attributes = attributes | {"ome": attributes.get("ome", {}) | keys}
+        attributes = ome.with_keys(attributes, keys)
     if is_label or owner:
-        first = ome.multiscales_of(attributes)[0]["datasets"][0]["path"]
+        first = ome.first_level_path(attributes)
         if (dtype := arrays[first].cells.dtype).kind not in "iu":
             raise ArgumentError(f"{where} holds {dtype}, and OME-Zarr's labels are integers.")
-        attributes = attributes | {"ome": {"image-label": {}} | attributes["ome"]}
+        attributes = ome.as_label(attributes)
     return replace(dataset, arrays=arrays, groups=dataset.groups | {"": attributes})
 
 
@@ -118,9 +118,7 @@ def list_label(label: Store) -> None:
 
     def listed(document: Document) -> Document:
         attributes = document.get("attributes") or {}
-        names = list(dict.fromkeys([*ome.label_paths(attributes), _name(label)]))
-        keys = {"version": ome.VERSION} | attributes.get("ome", {}) | {"labels": names}
-        return document | {"attributes": attributes | {"ome": keys}}
+        return document | {"attributes": ome.with_label(attributes, _name(label))}
 
     if folder := label.parent():
         create_node(folder, group_document())

@@ -4,7 +4,7 @@ from typing import Any
 
 from shardwise.array import Array
 from shardwise.errors import MemberNotFoundError
-from shardwise.format.ome import is_plate, is_series
+from shardwise.format.ome import LABELS, is_plate, is_series
 from shardwise.group import Group, store_of
 from shardwise.ome.plate_mosaic import Plate
 from shardwise.ome.stored_image import Pyramid, label_names, open_pyramid
@@ -38,7 +38,7 @@ class LoneImage:
         return open_pyramid(self._group)
 
     def open_labels(self, name: str) -> Pyramid:
-        if (labels := self._group.get(f"labels/{name}")) is None:
+        if (labels := self._group.get(f"{LABELS}/{name}")) is None:
             raise MemberNotFoundError(
                 f"{store_of(self._group)} has no labels {name!r}; it has {self.label_names()}."
             )

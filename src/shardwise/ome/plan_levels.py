@@ -1,6 +1,5 @@
 """Which levels an image gets, and what its metadata says of them. Nothing is written here."""
 
-import copy
 import functools
 import itertools
 import math
@@ -39,7 +38,7 @@ def with_levels(dataset: Dataset, levels: Levels | None, coarsen: PerAxis = 2) -
     images = {
         path: image
         for path, attributes in sorted(dataset.groups.items())
-        if "ome" in attributes and (image := ome.read_image(attributes, path))
+        if ome.has_keys(attributes) and (image := ome.read_image(attributes, path))
     }
     if not images:
         raise ArgumentError(
@@ -66,7 +65,7 @@ def with_label_levels(dataset: Dataset) -> Dataset:
         owner = _owner(path, dataset.groups)
         # Metadata that is past mending stays as it is.
         with suppress(MetadataError, ArgumentError, ExistsError):
-            if owner != path and ome.ome_of(attributes).get("version") == ome.VERSION:
+            if owner != path and ome.version_of(attributes) == ome.VERSION:
                 _continue_label(result, path, ome.read_image(dataset.groups[owner], owner))
     if labels := sorted(p for p in result.groups if result.groups[p] is not dataset.groups[p]):
         more = f" and {len(labels) - 1} more" if len(labels) > 1 else ""
@@ -140,7 +139,7 @@ def _array_as_image(dataset: Dataset) -> Dataset:
     return replace(
         dataset,
         arrays={"0": replace(node, dimension_names=tuple(axis["name"] for axis in axes))},
-        groups={"": {"ome": new_image(axes, "0")}},
+        groups={"": ome.with_keys({}, new_image(axes, "0"))},
         files={join("0", path): file for path, file in dataset.files.items()},
     )
 
@@ -148,7 +147,8 @@ def _array_as_image(dataset: Dataset) -> Dataset:
 def _owner(path: str, images: Container[str]) -> str:
     """The image that a label belongs to. Any other image is its own owner."""
     folder = dirname(path)
-    return dirname(folder) if basename(folder) == "labels" and dirname(folder) in images else path
+    is_label = basename(folder) == ome.LABELS and dirname(folder) in images
+    return dirname(folder) if is_label else path
 
 
 def _lengths(dataset: Dataset, path: str, image: ome.Image, level: ome.Level) -> dict[str, int]:
@@ -197,42 +197,39 @@ def _count(levels: Levels, lengths: dict[str, int], factors: dict[str, int]) -> 
 def _replace_levels(
     dataset: Dataset, path: str, image: ome.Image, steps: list[dict[str, int]], is_label: bool
 ) -> None:
-    attributes = copy.deepcopy(dataset.groups[path])
-    multiscale, *others = ome.multiscales_of(attributes)
+    multiscale, *others = ome.multiscales_of(dataset.groups[path])
     shared = {name for other in others for name in ome.level_paths(other)}
     for old in set(ome.level_paths(multiscale)[1:]) - shared:
         dataset.arrays.pop(normpath(join(path, old)), None)
-    del multiscale["datasets"][1:]
-    method = _add_levels(dataset, path, image, multiscale, steps, is_label)
-    multiscale.pop("metadata", None)  # It tells how the old levels were made.
-    multiscale |= {"type": method} if steps else {}
-    dataset.groups[path] = attributes
+    attributes = ome.without_coarser_levels(dataset.groups[path])
+    added, method = _add_levels(dataset, path, image, attributes, steps, is_label)
+    dataset.groups[path] = ome.with_more_levels(attributes, added, method)
 
 
 def _continue_label(dataset: Dataset, path: str, image: ome.Image | None) -> None:
     label = ome.read_image(dataset.groups[path], path)
     if image and label and len(label.levels) < len(image.levels):
-        attributes = copy.deepcopy(dataset.groups[path])
+        attributes = dataset.groups[path]
         steps = level_factors(image)[len(label.levels) - 1 :]
-        _add_levels(dataset, path, label, ome.multiscales_of(attributes)[0], steps, True)
-        dataset.groups[path] = attributes
+        added, _ = _add_levels(dataset, path, label, attributes, steps, True)
+        dataset.groups[path] = ome.with_more_levels(attributes, added)
 
 
 def _add_levels(
     dataset: Dataset,
     path: str,
     image: ome.Image,
-    multiscale: Document,
+    attributes: Document,
     steps: list[dict[str, int]],
     is_label: bool,
-) -> Method:
-    """After the last level that `multiscale` lists, one for each of the `steps`' factors."""
-    where, levels = join(str(dataset.places[0]), path), multiscale["datasets"]
-    level = ome.read_level(levels[-1], len(image.axes))
+) -> tuple[list[ome.Level], Method]:
+    """After the last level that `attributes` list, one for each of the `steps`' factors."""
+    where, added = join(str(dataset.places[0]), path), []
+    *_, level = listed = ome.own_levels(attributes, len(image.axes))
     parent, shape = _level_path(path, level), tuple(_lengths(dataset, path, image, level).values())
     method, derived = _method(dataset.arrays[parent], is_label, where), {}
     meaning = {key: v for key, v in dataset.arrays[parent].attributes.items() if key in _MEANING}
-    for number, by_name in enumerate(steps, len(levels)):
+    for number, by_name in enumerate(steps, len(listed)):
         factors = _factors(image, shape, by_name, where)
         level = level.coarsened(_level_name(image.levels[0].path, number), factors)
         shape, new = grid_shape(shape, factors), _level_path(path, level)
@@ -242,9 +239,9 @@ def _add_levels(
             )
         derive = functools.partial(Coarsened, factors=factors, method=method)
         derived[new], parent = DerivedNode(parent, shape, derive, meaning), new
-        levels.append(ome.dump_level(level, like=levels[0]))
+        added.append(level)
     dataset.derived.update(derived)
-    return method
+    return added, method
 
 
 def _method(node: ArrayNode, is_label: bool, where: str) -> Method:

@@ -11,7 +11,7 @@ from shardwise.array import Array
 from shardwise.errors import MemberNotFoundError, MetadataError
 from shardwise.format.cached import cached_property
 from shardwise.format.geometry import ceil_div
-from shardwise.format.ome import field_paths, shrinkage, well_positions
+from shardwise.format.ome import LABELS, field_paths, shrinkage, well_positions
 from shardwise.group import Group, store_of
 from shardwise.ome.lazy_views import OPENING_THREADS, Mosaic
 from shardwise.ome.stored_image import Pyramid, image_of, label_names, open_pyramid
@@ -56,7 +56,7 @@ class Plate:
             raise MemberNotFoundError(
                 f"{store_of(self._group)} has no labels {name!r}; it has {self.label_names()}."
             )
-        model = open_pyramid(open_group(self._group[f"{self._labelled[name]}/labels/{name}"]))
+        model = open_pyramid(open_group(self._group[f"{self._labelled[name]}/{LABELS}/{name}"]))
         # Wells may differ in depth. Labels that are as deep as their image follow it in that.
         lengths = dict(zip(self._model.image.names, self._largest.tolist(), strict=True))
         [well] = [well for well in self._wells if well.fields[0] == self._labelled[name]]
@@ -64,7 +64,7 @@ class Plate:
         leading = zip(model.image.names[:-2], model.arrays[0].shape, strict=False)
         depths = [lengths[axis] if own.get(axis) == n else n for axis, n in leading]
         # One field's colours say nothing of the labels in the others.
-        return self._laid_out(replace(model, attributes={}), f"/labels/{name}", depths)
+        return self._laid_out(replace(model, attributes={}), f"/{LABELS}/{name}", depths)
 
     @cached_property
     def _labelled(self) -> dict[str, str]:

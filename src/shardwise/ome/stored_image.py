@@ -40,4 +40,4 @@ def open_pyramid(group: Group) -> Pyramid:
 def label_names(image: Group) -> list[str]:
     labels = image.get(LABELS)
     names = label_paths(labels.attrs) if labels is not None else []
-    return [name for name in names if f"labels/{name}" in image]
+    return [name for name in names if f"{LABELS}/{name}" in image]

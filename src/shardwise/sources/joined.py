@@ -41,11 +41,12 @@ class Joined:
 class Arranged:
     """Cells with their axes in another order.
 
-    Where `order` has None, a new axis has length 1. An axis that it lacks is read at its start.
+    Where `order` has None, a new axis has length 1. An axis that it lacks is read at `held`.
     """
 
     cells: Cells
     order: tuple[int | None, ...]
+    held: int = 0
 
     @property
     def shape(self) -> Shape:
@@ -62,7 +63,8 @@ class Arranged:
     def __getitem__(self, box: Box) -> Any:
         parts = dict(zip(self.order, box, strict=True))
         axes = range(len(self.cells.shape))
-        values = self.cells[tuple(parts.get(axis, slice(0, 1)) for axis in axes)]
+        held = slice(self.held, self.held + 1)
+        values = self.cells[tuple(parts.get(axis, held) for axis in axes)]
         kept = [axis for axis in self.order if axis is not None]
         values = np.transpose(values, [*kept, *(axis for axis in axes if axis not in parts)])
         index = tuple(None if axis is None else slice(None) for axis in self.order)

@@ -12,6 +12,7 @@ from natsort import natsort_keygen
 
 from shardwise import opening
 from shardwise.errors import ArgumentError, ExistsError, ShardwiseError, StoreError
+from shardwise.format import ome
 from shardwise.format.documents import METADATA_KEYS, V3_KEY, Document
 from shardwise.group import store_of
 from shardwise.jobs.file_target import FileTarget
@@ -99,8 +100,7 @@ class _ArchiveFile(FileTarget):
 
     def fill(self, store: Store, progress: bool | None) -> None:
         version, entries = _ome_version(read_node(store)), _entries_in_order(store)
-        about = {"ome": {"version": version, "zipFile": {"centralDirectory": {"jsonFirst": True}}}}
-        comment = json.dumps(about).encode() if version else b""
+        comment = json.dumps(ome.archive_comment(version)).encode() if version else b""
         with progress_bar("Packing", len(entries), progress) as advance:
             self.write(_archive_parts(store, entries, comment, advance))
 
@@ -155,8 +155,7 @@ def _location(target: Any) -> str:
 
 
 def _ome_version(root: Document) -> str | None:
-    ome = (root.get("attributes") or {}).get("ome")
-    version = ome.get("version") if root["zarr_format"] == 3 and isinstance(ome, dict) else None
+    version = ome.version_of(root.get("attributes") or {}) if root["zarr_format"] == 3 else None
     return version if isinstance(version, str) and len(version) < 100 else None
 
 
