@@ -1,31 +1,45 @@
 """New arrays."""
 
-import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from shardwise.array import Array
-from shardwise.copying.any_array import library_of
-from shardwise.copying.from_dask import fill_arrays
+from shardwise.copying.any_array import (
+    SlicedCells,
+    as_cells,
+    dask_behind,
+    is_sliceable,
+    names_of,
+    stored_behind,
+)
+from shardwise.copying.dataset import Cells
 from shardwise.copying.lazy_reads import check_unread
+from shardwise.copying.plan import plan_fill
+from shardwise.copying.run import run_fills
+from shardwise.copying.text_size import layout_dtype, text_nbytes
+from shardwise.engine.requests import box_request
 from shardwise.engine.stored_array import StoredArray
-from shardwise.engine.write import cast
+from shardwise.engine.write import cast, write
 from shardwise.errors import ArgumentError, ExistsError
 from shardwise.format.axes import as_shape
 from shardwise.format.compressors import Compressors
 from shardwise.format.documents import Document, dump_document, is_array
-from shardwise.format.dtypes import storable_dtype
+from shardwise.format.dtypes import has_fixed_size, storable_dtype
+from shardwise.format.geometry import whole_box
 from shardwise.format.metadata import ArrayMetadata, new_array, parse_array
-from shardwise.jobs.target import clear_node, create_in_turn, holds_node
+from shardwise.jobs.journal import check_idle
+from shardwise.jobs.runner import Job
+from shardwise.jobs.target import Target, clear_node, create_in_turn, holds_node, unfinished_job
 from shardwise.layout.choose import Chunks, Shards, choose_layout
-from shardwise.nodes.documents import JOURNAL_KEY, create_node, find_node, publish_node, read_node
+from shardwise.nodes.documents import JOURNAL_KEY, create_node, find_node, read_node
 from shardwise.stores import StorageOptions, open_store
-from shardwise.stores.base import Access, Commit, Store
+from shardwise.stores.base import Access, Store
+
+_CAST_BYTES = 16 << 20
 
 
 def create_array(
@@ -48,27 +62,50 @@ def create_array(
 ) -> Array:
     """Create a Zarr v3 array from `shape` and `dtype`, or from `data`, which is streamed.
 
-    `data` is an array of any library, or the path of a Zarr array.
+    An array from `data` cannot be opened until it is complete. It is copied as by `convert`,
+    within about 1 GB of memory.
 
-    An array from `data` cannot be opened until it is complete. With `exist_ok`, many jobs may
-    race to create the same array: one wins and writes any `data`, and the rest wait and open it.
-    `overwrite` replaces only a Zarr array or group, and never one that `data` refers to.
+    Args:
+        target: A path, a URL or a zarr-python store.
+        shape: The length of each axis. `data` has its own.
+        dtype: The type of the values, by default that of `data`.
+        data: An array of any library, or the path of a Zarr array.
+        chunks: The unit of compression and of reading.
+        shards: The cells in one file, or None for a file for each chunk.
+        compressors: The codecs, such as "zstd:3".
+        fill_value: The value of cells that were never written; zero by default.
+        dimension_names: A name for each axis, by default those of `data`.
+        attributes: JSON values to store with the array.
+        overwrite: Replace a Zarr array or group, but never one that `data` reads. Where a folder
+            can be renamed, the old one stays until all of `data` is written.
+        exist_ok: Open an equal array that is there. Many jobs may race to create it: one wins and
+            writes any `data`, and the rest wait.
+        storage_options: Options for a URL.
+        fsync: Whether writes wait for the disk.
+        locking: Whether writers take locks.
+
+    Examples:
+        >>> sw.create_array("ramp.zarr", data=np.arange(6), chunks=2)[2:5]
+        array([2, 3, 4])
     """
     store = open_store(target, Access(True, fsync, locking), storage_options)
+    cells, text = None, 0
     if data is not None:
-        data = _opened(data)
-        dimension_names = _names_of(data) if dimension_names is None else dimension_names
-        data, dtype = _as_source(data, dtype)
-        if shape is not None and as_shape(shape) != tuple(data.shape):
-            raise ArgumentError(f"shape is {shape}, but data has shape {tuple(data.shape)}.")
-        shape = tuple(data.shape)
-        if overwrite or isinstance(data, Array):
-            check_unread(store, data)
+        data = _opened(data, dtype)
+        dimension_names = names_of(data) if dimension_names is None else dimension_names
+        cells = as_cells(data)
+        if shape is not None and as_shape(shape) != cells.shape:
+            raise ArgumentError(f"shape is {shape}, but data has shape {cells.shape}.")
+        if dtype is not None and dask_behind(cells) is None:  # Before anything is replaced.
+            cast(cells[whole_box([min(1, n) for n in cells.shape])], storable_dtype(dtype))
+        shape, dtype = cells.shape, cells.dtype if dtype is None else dtype
+        text = text_nbytes(cells)
     if shape is None or dtype is None:
         raise ArgumentError("create_array needs either data, or both shape and dtype.")
 
     extent, cell = as_shape(shape), storable_dtype(dtype)
-    layout = choose_layout(extent, cell, chunks, shards, dimension_names, store.storage)
+    sized = layout_dtype(cell, text)
+    layout = choose_layout(extent, sized, chunks, shards, dimension_names, store.storage)
     metadata = new_array(
         extent, cell, *layout, compressors, fill_value, dimension_names, attributes
     )
@@ -76,10 +113,9 @@ def create_array(
     stored.coder(writing=True)  # Unknown codecs fail here, before anything is stored.
 
     def create() -> Document | None:
-        if data is None or (exist_ok and (overwrite or find_node(store))):
+        if cells is None or (exist_ok and (overwrite or find_node(store))):
             return place_node(store, metadata.document, overwrite, exist_ok)
-        with unfinished_node(store, metadata.document, overwrite):
-            fill_arrays([(stored, data)])
+        _copy(data, cells, stored, Job(overwrite=overwrite), text)
         return None
 
     if (existing := create_in_turn(store, create) if exist_ok else create()) is not None:
@@ -89,6 +125,32 @@ def create_array(
         _check_same(store, metadata, found, free)
         return Array(StoredArray(store, found))
     return Array(stored)
+
+
+def _copy(data: Any, cells: Cells, stored: StoredArray, job: Job, text: int) -> None:
+    dump_document(stored.metadata.document)  # One that is too large must fail before the work.
+    source = stored_behind(cells)
+    target = Target(stored.store, job, [source.store] if source else [])
+    if job.overwrite and data is not cells:
+        check_unread(stored.store, data, deleted_first=target.deletes_first)
+    new = stored if target.work is stored.store else StoredArray(target.work, stored.metadata)
+    is_ready = _needs_no_plan(cells, new)
+    fill = None if is_ready else plan_fill(new, cells, job, text_nbytes=text, elastic=True)
+    with target.claim() as journal:
+        if fill:
+            run_fills({"": fill}, job, journal)
+        else:
+            write(new, box_request(whole := whole_box(cells.shape)), cells[whole])
+        target.publish({"": new.metadata.document})
+
+
+def _needs_no_plan(cells: Cells, new: StoredArray) -> bool:
+    """Values in memory are encoded where they lie, unless they must be cast and are many."""
+    dtype = new.metadata.dtype
+    if not (isinstance(cells, SlicedCells) and type(cells.data) is np.ndarray):
+        return False
+    is_small = cells.data.size * dtype.itemsize <= _CAST_BYTES
+    return has_fixed_size(dtype) and (is_small or cells.dtype == dtype)
 
 
 def place_node(
@@ -101,11 +163,14 @@ def place_node(
         if overwrite:
             clear_node(store)
         elif store.stat(JOURNAL_KEY) and not (exist_ok and find_node(store)):
-            raise _taken(store, None)
+            check_idle(store)
+            raise unfinished_job(store, Job())
     if (existing := create_node(store, document)) is None:
         return None
     if not exist_ok or is_array(existing) != is_array(document):
-        raise _taken(store, existing)
+        raise ExistsError(
+            f"{store} already holds {_kind(existing)}. To replace it, pass overwrite=True."
+        )
     for name, value in document["attributes"].items():
         if (found := (existing.get("attributes") or {}).get(name)) != value:
             raise ExistsError(
@@ -114,33 +179,8 @@ def place_node(
     return existing
 
 
-@contextmanager
-def unfinished_node(store: Store, document: Document, overwrite: bool) -> Iterator[None]:
-    """Claim a place, and store its document last, so that a write cut short never looks whole."""
-    dump_document(document)  # One that is too large fails here, before anything is replaced.
-
-    def claim(commit: Commit) -> None:
-        if store.stat(JOURNAL_KEY):
-            raise _taken(store, None)
-        if existing := find_node(store):
-            raise _taken(store, existing)
-        commit([b"{}"], None)
-
-    if holds_node(store) and overwrite:
-        clear_node(store)
-    store.update(JOURNAL_KEY, claim)
-    yield
-    publish_node(store, document)
-    store.put(JOURNAL_KEY, None)
-
-
 def _kind(document: Document) -> str:
     return "an array" if is_array(document) else "a group"
-
-
-def _taken(store: Store, existing: Document | None) -> ExistsError:
-    what = f"already holds {_kind(existing)}" if existing else "holds an unfinished job"
-    return ExistsError(f"{store} {what}. To replace it, pass overwrite=True.")
 
 
 def _check_same(store: Store, wanted: ArrayMetadata, found: ArrayMetadata, free: set[str]) -> None:
@@ -160,7 +200,7 @@ def _check_same(store: Store, wanted: ArrayMetadata, found: ArrayMetadata, free:
             raise ExistsError(f"{store} holds an array with {name} {theirs}, not {ours}.")
 
 
-def _opened(data: Any) -> Any:
+def _opened(data: Any, dtype: DTypeLike | None) -> Any:
     """NumPy would take a path for one cell of text, and a group for a list of its names."""
     if isinstance(data, str | os.PathLike) and not isinstance(data, np.generic):
         store = open_store(data, Access())
@@ -169,9 +209,9 @@ def _opened(data: Any) -> Any:
         return Array(StoredArray(store, parse_array(document, str(store))))
     if isinstance(data, Mapping) or type(data).__name__ == "Group":
         raise _not_one_array(f"a {type(data).__name__}")
-    if library_of(data) == "h5py" and (data.dtype.metadata or {}).get("vlen") is str:
-        return data.asstr()
-    return data
+    if is_sliceable(data):
+        return data
+    return np.asarray(data) if dtype is None else cast(data, storable_dtype(dtype))
 
 
 def _not_one_array(what: str) -> ArgumentError:
@@ -179,32 +219,3 @@ def _not_one_array(what: str) -> ArgumentError:
         f"data must be one array, not {what}. Name an array in it, or copy all of it with "
         "sw.convert or sw.write_dataset."
     )
-
-
-def _names_of(data: Any) -> Sequence[str | None] | None:
-    if library_of(data) == "xarray":
-        return list(map(str, data.dims))
-    return getattr(getattr(data, "metadata", data), "dimension_names", None)
-
-
-def _as_source(data: Any, dtype: DTypeLike | None) -> tuple[Any, DTypeLike]:
-    """Something that can be read by box, and the type to store it as."""
-    if library_of(data) == "xarray":
-        # Without Dask, `data.data` would load all of a lazy variable.
-        data = getattr(data, "variable", data) if data.chunks is None else data.data
-    if library_of(data) == "dask":
-        if any(map(math.isnan, data.shape)):
-            raise ArgumentError("data has an unknown shape. Call its compute_chunk_sizes() first.")
-        return data, data.dtype if dtype is None else dtype
-    is_sliceable = all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__"))
-    if not is_sliceable or library_of(data) == "pandas":
-        data = np.asarray(data) if dtype is None else cast(data, storable_dtype(dtype))
-    # A first cell shows that the source can be read, before anything is replaced. It also has the
-    # true type, which for a packed netCDF variable is not its `dtype`.
-    first = np.asarray(data[(slice(1),) * len(data.shape)])
-    if dtype is None:
-        dtype = first.dtype if first.dtype.kind in "biufc" else data.dtype
-        if dtype == np.dtype(object) and first.size and isinstance(first.flat[0], str):
-            dtype = np.dtypes.StringDType()
-    cast(first, storable_dtype(dtype))
-    return data, dtype

@@ -18,8 +18,8 @@ from shardwise.engine.stored_array import StoredArray
 from shardwise.format.geometry import Geometry, blocks_touched, split_box
 from shardwise.format.limits import MAX_CHUNK_BYTES
 from shardwise.format.metadata import new_array
-from shardwise.jobs.old import Job
-from shardwise.nodes.documents import publish_node
+from shardwise.jobs.runner import Job
+from shardwise.jobs.target import Target
 from shardwise.stores import open_store
 from shardwise.stores.base import Access
 
@@ -44,10 +44,9 @@ def fill(path, cells, chunks, shards, memory, **settings):
     store, job = open_store(path, Access(write=True, fsync=False)), Job(memory)
     target = StoredArray(store, new_array(cells.shape, cells.dtype, chunks, shards, **settings))
     planned = plan_fill(target, cells, job)
-    journal = job.begin(store, {})
-    run_fills([planned], job, journal, "Filling")
-    publish_node(store, target.metadata.document)
-    journal.delete()
+    with (place := Target(store, job)).claim() as journal:
+        run_fills({"": planned}, job, journal)
+        place.publish({"": target.metadata.document})
     return planned
 
 

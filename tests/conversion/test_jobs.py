@@ -1,6 +1,5 @@
-"""The runner and its journal: on threads, after kill -9, and on a cluster that loses a worker."""
+"""A conversion after kill -9, and on a cluster that loses a worker."""
 
-import json
 import os
 import signal
 import subprocess
@@ -11,26 +10,15 @@ from pathlib import Path
 
 import pytest
 from distributed import Client, LocalCluster
-from hypothesis import given
-from hypothesis import strategies as st
 from support.arrays import assert_everyone_reads, counting, files_in, stored
 from support.commands import shardwise
 
 import shardwise as sw
-from shardwise.copying import run as passes
-from shardwise.jobs import old as runner
-from shardwise.jobs.old import Job, Journal
+from shardwise.jobs.runner import Job
 from shardwise.nodes.documents import JOURNAL_KEY
-from shardwise.stores import open_store
-from shardwise.stores.base import Access
 
 VALUES = counting((24, 8))
 LAYOUT = {"chunks": (1, 4), "shards": (1, 8)}
-
-
-@pytest.fixture
-def store(path):
-    return open_store(path, Access(write=True, fsync=False))
 
 
 @pytest.fixture
@@ -46,54 +34,11 @@ def client():
         yield client
 
 
-@given(st.lists(st.integers(0, 19), unique=True))
-def test_the_journal_knows_what_is_left_in_any_order_of_finishing(finished):
-    journal = Journal(None, {})
-    for number in finished:
-        journal.finish("stage", range(number, number + 1))
-    left = [number for span in journal.unfinished("stage", 20) for number in span]
-    assert left == sorted(set(range(20)) - set(finished))
-
-
-def test_a_resumed_job_runs_only_what_is_left(store):
-    done = []
-
-    def task(number):
-        if number == 30:
-            raise KeyboardInterrupt
-        done.append(number)
-
-    with pytest.raises(KeyboardInterrupt):
-        Job(1).run(Job(1).begin(store, {"a": 1}), "stage", task, 100, workers=4)
-    job = Job(1, resume=True)
-    job.run(job.begin(store, {"a": 1}), "stage", done.append, 100, workers=4)
-    assert sorted(done) == list(range(100))
-
-
-def test_a_journal_of_the_first_version_resumes(path, store):
-    path.mkdir()
-    (path / JOURNAL_KEY).write_text(
-        '{"version": 1, "settings": {"a": "6b86b273ff34fce1"}, "done": {"stage": [[0, 2], [3, 5]]}}'
-    )
-    assert Job(1, resume=True).begin(store, {"a": 1}).unfinished("stage", 6) == [
-        range(2, 3),
-        range(5, 6),
-    ]
-
-
-def test_a_journal_of_a_later_version_is_refused(path, store):
-    path.mkdir()
-    (path / JOURNAL_KEY).write_text('{"version": 2, "settings": {}, "done": []}')
-    with pytest.raises(ValueError, match="another version of shardwise"):
-        Job(1, resume=True).begin(store, {})
-
-
 def test_resume_after_kill_9_redoes_only_unfinished_shards(source, path):
     code = f"""
         import json, os, pathlib, sys, time
         import shardwise as sw
         from shardwise.copying import plan
-        from shardwise.copying import run as passes
         from shardwise.stores.local import store as local
 
         write_part, journal = local.write_part, pathlib.Path(sys.argv[2], {JOURNAL_KEY!r})
@@ -101,7 +46,7 @@ def test_resume_after_kill_9_redoes_only_unfinished_shards(source, path):
         def die_within_a_shard(fd, part):
             write_part(fd, part)
             if "/c/10/" in os.readlink(f"/proc/self/fd/{{fd}}"):
-                while list(json.loads(journal.read_text())["done"].values()) != [[[0, 10]]]:
+                while list(json.loads(journal.read_text())["shards"].values()) != [[0, 10]]:
                     time.sleep(0.01)
                 os.kill(os.getpid(), 9)
 
@@ -123,7 +68,7 @@ def test_resume_after_kill_9_redoes_only_unfinished_shards(source, path):
 
 def test_a_worker_that_is_killed_midway_loses_nothing(tmp_path, source, path, client):
     def arm(marker):
-        from shardwise.copying import run as passes
+        from shardwise.copying import passes
 
         copy_shard = passes.copy_shard
 
@@ -162,29 +107,13 @@ def test_a_workers_error_reaches_the_user(source, path, client):
         sw.convert(source, path, scheduler=client, **LAYOUT)
 
 
-def test_a_worker_that_cannot_see_the_target_says_so(store, client, monkeypatch):
-    monkeypatch.setattr(Journal, "save", lambda _: None)
-    with pytest.raises(OSError, match="Every worker must reach the target"):
-        Job(1, client).run(Journal(store, {}), "stage", abs, 1, workers=1)
-
-
-def test_a_million_tasks_reach_a_cluster_in_few_batches(path, store, client, monkeypatch):
-    batches, finish = [], Journal.finish
-    monkeypatch.setattr(Journal, "finish", lambda *args: (batches.append(args[2]), finish(*args)))
-    monkeypatch.setattr(runner, "_LEAST_THREADS", 1)
-    job = Job(1, client)
-    job.run(job.begin(store, {}), "stage", abs, 10**6, workers=1)
-    assert len(batches) <= 2 * 128
-    assert json.loads((path / JOURNAL_KEY).read_text())["done"] == {"stage": [[0, 10**6]]}
-
-
 def test_the_driver_holds_nothing_for_each_of_a_million_shards(
     tmp_path, path, monkeypatch, http_server
 ):
     # A web server cannot be listed, so every shard is a task.
     sw.create_array(tmp_path / "vast", shape=(10**6, 8), dtype="u1", chunks=(1, 8), shards=None)
     source, counts = sw.open(http_server.url_of(tmp_path / "vast")), []
-    monkeypatch.setattr(passes.Job, "run", lambda *args: counts.append(args[4]))
+    monkeypatch.setattr(Job, "run", lambda *args: counts.append(args[3]))
     sw.convert(source, tmp_path / "imports", **LAYOUT)
     tracemalloc.start()
     sw.convert(source, path, **LAYOUT)

@@ -116,7 +116,7 @@ def test_dask_computes_each_block_once(path):
 
 def test_shards_too_large_to_rechunk_are_filled_in_parts(path, monkeypatch):
     monkeypatch.setattr(from_dask, "_RECHUNK_BYTES", 1)
-    monkeypatch.setattr(from_dask, "_COPY_BYTES", 200)
+    monkeypatch.setattr(da, "store", None)
     stored(path, da.from_array(VALUES, 3), chunks=(2, 3, 5), shards=(10, 12, 5))
     assert_everyone_reads(path, VALUES)
 

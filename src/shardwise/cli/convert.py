@@ -12,8 +12,8 @@ from shardwise.errors import ArgumentError
 from shardwise.text import format_size, parse_size
 
 if TYPE_CHECKING:
+    from shardwise.copying.copier import DatasetCopy
     from shardwise.copying.plan import Fill
-    from shardwise.tools.convert import Conversion
 
 
 def command(
@@ -57,12 +57,11 @@ def command(
     from humanfriendly import format_timespan
     from humanfriendly.text import pluralize
 
-    from shardwise.jobs.old import Job
+    from shardwise.jobs.runner import Job
     from shardwise.ome.plan_levels import with_levels
     from shardwise.sources import open_dataset
     from shardwise.stores.base import Access
     from shardwise.tools.convert import plan_conversion
-    from shardwise.tools.destination import choose_destination
 
     start = time.monotonic()
     layout = {
@@ -79,14 +78,14 @@ def command(
         open_dataset(source, options.parse_storage_options(source_option)), *pyramid
     )
     target_options = options.parse_storage_options(target_option)
-    destination = choose_destination(target, job, Access(write=True), target_options, dataset)
-    conversion = plan_conversion(dataset, destination, job, compressor, **layout)
+    access = Access(write=True)
+    conversion = plan_conversion(dataset, target, job, access, target_options, compressor, **layout)
     if dry_run:
         _print_plan(conversion)
         return
-    conversion.run()
+    conversion.write("Converting")
     say(
-        f"Wrote {destination.target}: {pluralize(len(conversion.fills), 'array')} "
+        f"Wrote {conversion.target}: {pluralize(len(conversion.fills), 'array')} "
         f"in {format_timespan(time.monotonic() - start)}."
     )
 
@@ -106,7 +105,7 @@ def _parse_levels(text: str | None) -> Any:
     return int(word)
 
 
-def _print_plan(conversion: "Conversion") -> None:
+def _print_plan(conversion: "DatasetCopy") -> None:
     from humanfriendly.text import pluralize
 
     from shardwise.copying.plan import describe_layouts
@@ -122,7 +121,7 @@ def _print_plan(conversion: "Conversion") -> None:
         say(f"{pluralize(count, 'array')}: {method}.")
     if carried := len(conversion.dataset.files):
         say(f"{pluralize(carried, 'other file')}: copied unchanged.")
-    say(f"Nothing was written to {conversion.destination.target}.")
+    say(f"Nothing was written to {conversion.target}.")
 
 
 def _method(fill: "Fill") -> str:

@@ -57,6 +57,12 @@ class SlicedCells:
             return np.asarray(self.data[box])
 
 
+def dask_behind(cells: object) -> Any:
+    """The Dask array that `cells` compute, or None."""
+    data = cells.data if isinstance(cells, SlicedCells) else None
+    return data if library_of(data) == "dask" else None
+
+
 def library_of(value: Any) -> str:
     """The package that defines a value's type, found without importing any."""
     return str(type(value).__module__).partition(".")[0]
@@ -74,10 +80,11 @@ def as_cells(data: Any) -> Cells:
     if library == "xarray":
         # Without Dask, `data.data` would load all of a lazy variable.
         variable = getattr(data, "variable", data)
-        data = variable.data if variable.chunks is not None or variable._in_memory else variable
+        data = variable.values if variable._in_memory else variable
+        data = data if variable.chunks is None else variable.data
     elif library == "h5py" and (data.dtype.metadata or {}).get("vlen") is str:
         text = np.dtypes.StringDType()
-        return SlicedCells(data.asstr(), data.shape, text, chunks_of(data))
+        return SlicedCells(data.asstr(), data.shape, text, chunks_of(data, text))
     elif library == "zarr":
         with suppress(MetadataError, NotFoundError):  # What only zarr-python can open, it reads.
             store = open_store(data, Access())
@@ -87,7 +94,8 @@ def as_cells(data: Any) -> Cells:
         return cells
     if any(map(math.isnan, data.shape)):
         raise ArgumentError("data has an unknown shape. Call its compute_chunk_sizes() first.")
-    return SlicedCells(data, tuple(map(int, data.shape)), _true_dtype(data), chunks_of(data))
+    dtype = _true_dtype(data)
+    return SlicedCells(data, tuple(map(int, data.shape)), dtype, chunks_of(data, dtype))
 
 
 def names_of(data: Any) -> tuple[str | None, ...] | None:
@@ -97,7 +105,7 @@ def names_of(data: Any) -> tuple[str | None, ...] | None:
     return getattr(getattr(data, "metadata", data), "dimension_names", None)
 
 
-def chunks_of(data: Any) -> Shape:
+def chunks_of(data: Any, dtype: np.dtype[Any]) -> Shape:
     """The unit in which an array is stored or computed. If it tells none, C order is assumed."""
     library, rank = library_of(data), len(data.shape)
     if (library == "xarray" and data._in_memory) or type(data) is np.ndarray:
@@ -109,7 +117,7 @@ def chunks_of(data: Any) -> Shape:
         told = data.chunking()
     if isinstance(told, list | tuple) and len(told) == rank:
         return tuple(max(1, int(np.max(lengths))) for lengths in told)
-    return run_of_cells(data.shape, np.dtype(data.dtype))
+    return run_of_cells(tuple(data.shape), dtype)
 
 
 def _true_dtype(data: Any) -> np.dtype[Any]:

@@ -4,6 +4,7 @@ Dask and xarray wrap their sources in ways that change between releases, and use
 of their own. So we follow references, which needs no knowledge of any of them.
 """
 
+import dataclasses
 import gc
 import os
 import sysconfig
@@ -29,9 +30,13 @@ _LIBRARY_FOLDERS = (
 _MAX_PATH_LENGTH = 4096
 
 
-def check_unread(target: Store, data: Any) -> None:
-    """Refuse to replace a target that `data` refers to."""
-    for place in _places(data):
+def check_unread(target: Store, data: Any, *, deleted_first: bool) -> None:
+    """Refuse to replace a target that `data` reads.
+
+    Text in a user's function or settings often names the output. It counts only if the old target
+    is `deleted_first`, since otherwise all reading is over before that target goes.
+    """
+    for place in _places(data, deleted_first):
         if isinstance(place, Store):
             check_apart(target, [place])
         elif _lies_in(place, target):
@@ -49,31 +54,40 @@ def _lies_in(name: str, target: Store) -> bool:
     return os.path.exists(name) and f"{os.path.realpath(name)}/".startswith(f"{target}/")
 
 
-def _places(root: Any) -> Iterator[Store | str]:
-    seen, waiting = {}, [(root, False)]
+def _places(root: Any, with_users_text: bool) -> Iterator[Store | str]:
+    seen, waiting = {}, [(root, False, False)]
     while waiting:
-        value, in_xarray = waiting.pop()
+        value, in_xarray, is_users = waiting.pop()
         # xarray makes its paths absolute, so a bare word there names a variable or a dimension.
         if in_xarray and isinstance(value, str) and "/" not in value:
             continue
-        if isinstance(value, int | float | slice) or id(value) in seen:
+        if isinstance(value, int | float | slice) or (id(value), is_users) in seen:
             continue
-        seen[id(value)] = value  # Held, so that no other object takes its id.
+        seen[id(value), is_users] = value  # Held, so that no other object takes its id.
         if isinstance(value, Store):
             yield value
-        elif isinstance(value, os.PathLike):
-            yield os.fsdecode(value)
-        elif isinstance(value, str):
-            if len(value) < _MAX_PATH_LENGTH:
-                yield value
-        elif library_of(value) == "zarr" and hasattr(value, "store_path"):
+        elif isinstance(value, str | os.PathLike):
+            if len(name := os.fsdecode(value)) < _MAX_PATH_LENGTH and not is_users:
+                yield name
+        elif (library := library_of(value)) == "zarr" and hasattr(value, "store_path"):
             yield from _zarr_places(value.store_path)
         else:
             # Within xarray's objects, a Dask graph or a function can still be a user's.
-            library = library_of(value)
-            is_users = library == "dask" or callable(value)
-            in_xarray = library == "xarray" or (in_xarray and not is_users)
-            waiting.extend((referent, in_xarray) for referent in _referents(value))
+            leaves_xarray = library == "dask" or callable(value)
+            in_xarray = library == "xarray" or (in_xarray and not leaves_xarray)
+            # An array names what it reads, whoever holds it.
+            is_array = hasattr(type(value), "shape")
+            is_users = not (with_users_text or is_array) and (is_users or _is_users(value))
+            waiting.extend((referent, in_xarray, is_users) for referent in _referents(value))
+
+
+def _is_users(value: Any) -> bool:
+    """A function, or an object of the kind that holds a script's settings."""
+    library = library_of(value)
+    if callable(value):
+        return library not in ("dask", "xarray")
+    is_record = dataclasses.is_dataclass(value) or library in ("argparse", "types", "__main__")
+    return is_record and not hasattr(type(value), "__getitem__")
 
 
 def _zarr_places(place: Any) -> Iterator[Store | str]:

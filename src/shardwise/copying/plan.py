@@ -1,5 +1,7 @@
 """Plan the layouts of a dataset, and how to fill each array within a memory budget."""
 
+import functools
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -9,15 +11,19 @@ import numpy as np
 from shardwise.copying.any_array import stored_behind
 from shardwise.copying.block_size import Copy
 from shardwise.copying.dataset import Cells, Dataset
+from shardwise.copying.from_dask import suits_dask
 from shardwise.copying.raw_chunks import same_chunks
 from shardwise.copying.sparse import Occupancy
 from shardwise.copying.staging import Route, choose_route
+from shardwise.copying.text_size import STRING_BYTES, layout_dtype
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import shard_workers
 from shardwise.errors import ArgumentError
 from shardwise.format.axes import Names, PerAxis
-from shardwise.format.geometry import Shape
-from shardwise.jobs.old import Job
+from shardwise.format.dtypes import has_fixed_size
+from shardwise.format.geometry import Shape, box_shape, whole_box
+from shardwise.jobs.runner import Job
+from shardwise.jobs.source import Source
 from shardwise.kernel import thread_count
 from shardwise.layout.choose import Chunks, Layout, Shards, best_layouts, gather_needs
 from shardwise.layout.cost_model import StorageKind
@@ -31,15 +37,23 @@ _UPLOAD_BYTES = 112 << 20
 _PARENT_BYTES = 8 << 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Fill:
     """How one array will be written."""
 
     target: StoredArray
     cells: Cells
-    route: Route | None  # None if the array has no cells.
+    route: Route | None  # None if the array has no cells, or if Dask writes them.
     occupancy: Occupancy | None = None
     parent: StoredArray | None = None  # What `cells` are derived from.
+    source: Source | None = None  # Of stored cells.
+    by_dask: bool = False
+
+    @property
+    def factors(self) -> Shape:
+        """How many of the parent's cells stand behind one of ours."""
+        derived: Any = self.cells
+        return box_shape(derived.parent_box(whole_box([1] * len(derived.shape))))
 
     @property
     def copies_bytes(self) -> bool:
@@ -48,45 +62,70 @@ class Fill:
 
 
 def plan_fill(
-    target: StoredArray, cells: Cells, job: Job, parent: StoredArray | None = None
+    target: StoredArray,
+    cells: Cells,
+    job: Job,
+    parent: StoredArray | None = None,
+    *,
+    text_nbytes: int = 0,
+    elastic: bool = False,
 ) -> Fill:
-    """Plan, or refuse, without writing. Cells derived from a `parent` have a `parent_box`."""
+    """Plan, or refuse, without writing. Cells derived from a `parent` have a `parent_box`.
+
+    An `elastic` budget, which no user chose, grows where single chunks need more.
+    """
     if 0 in target.geometry.shape:
         return Fill(target, cells, None)
-    route = _plan_route(target, cells, job, parent)
-    occupancy = None
-    if (source := stored_behind(cells)) and cells.shape and _absent_means_same(source, target):
-        occupancy = Occupancy.of(source)
-    return Fill(target, cells, route, occupancy, parent)
+    if suits_dask(target, cells):
+        return Fill(target, cells, None, by_dask=True)
+    copy = _costs(target, cells, parent, text_nbytes)
+    route = _plan_route(target, copy, job.memory, _most_workers(target, cells, job), elastic)
+    if parent or not (source := stored_behind(cells)):
+        return Fill(target, cells, route, parent=parent)
+    if not cells.shape:
+        return Fill(target, cells, route, source=Source.of_array(source))
+    occupancy = Occupancy.of(source)
+    is_sparse = _absent_means_same(source, target)
+    return Fill(target, cells, route, occupancy if is_sparse else None, source=occupancy.origin)
 
 
-def _plan_route(target: StoredArray, cells: Cells, job: Job, parent: StoredArray | None) -> Route:
-    # Other libraries assemble a box from pieces, and so may hold it twice.
-    held = 1 if stored_behind(cells) else 2
-    fixed = 0 if target.store.has_files else min(2 * target.shard_nbytes, _UPLOAD_BYTES)
+def _costs(target: StoredArray, cells: Cells, parent: StoredArray | None, text_nbytes: int) -> Copy:
+    dtype, is_stored = target.metadata.dtype, stored_behind(cells) is not None
+    itemsize = max(dtype.itemsize, cells.dtype.itemsize)
+    if not has_fixed_size(dtype):  # Text passes through Python's strings and the coder's table.
+        itemsize = 2 * (itemsize + STRING_BYTES + text_nbytes)
+    upload = 2 * target.shard_nbytes * itemsize // dtype.itemsize
+    fixed = 0 if target.store.has_files else min(upload, _UPLOAD_BYTES)
     if parent:
-        fixed += 4 * max(
-            parent.metadata.chunk_nbytes,
-            min(parent.shard_nbytes * parent.geometry.shard_count, _PARENT_BYTES),
-        )
-    copy = Copy(
+        whole = parent.shard_nbytes * parent.geometry.shard_count
+        fixed += 4 * max(parent.metadata.chunk_nbytes, min(whole, _PARENT_BYTES))
+    return Copy(
         target.geometry,
         tuple(max(1, length) for length in cells.chunks),
-        target.metadata.dtype.itemsize,
+        itemsize,
         thread_count(),
-        in_parallel=stored_behind(cells) is not None,
-        held_per_byte=held,
+        in_parallel=is_stored,
+        # Other libraries assemble a box from pieces, and a cast copies it.
+        held_per_byte=1 if is_stored and cells.dtype == dtype and has_fixed_size(dtype) else 2,
         comfortable_bytes=_comfortable_bytes(cells),
         fixed_bytes=fixed,
     )
-    if route := choose_route(copy, job.memory, _most_workers(target, cells, job)):
+
+
+def _plan_route(target: StoredArray, copy: Copy, memory: int, workers: int, elastic: bool) -> Route:
+    if route := choose_route(copy, memory, workers):
         return route
     least = replace(copy, in_parallel=False).memory(copy.target.chunks, 1)
+    limit, advice = f"{format_size(memory)} are allowed", "Allow more memory, or choose"
+    if elastic:
+        machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if route := choose_route(copy, min(memory + least, machine), workers):
+            return route
+        limit, advice = f"this machine has {format_size(machine)}", "Choose"
     raise ArgumentError(
-        f"Writing {target.store} needs {format_size(1.01 * least)} "
-        f"of memory, and {format_size(job.memory)} are allowed: the source's chunks are "
-        f"{copy.source_chunks} and the target's {copy.target.chunks}, {copy.target.slots:,} to a "
-        "shard. Allow more memory, or choose smaller chunks."
+        f"Writing {target.store} needs {format_size(1.01 * least)} of memory, and {limit}: the "
+        f"source's chunks are {copy.source_chunks} and the target's {copy.target.chunks}, "
+        f"{copy.target.slots:,} to a shard. {advice} smaller chunks."
     )
 
 
@@ -107,6 +146,8 @@ def _comfortable_bytes(cells: Cells) -> int:
 
 def _absent_means_same(source: StoredArray, target: StoredArray) -> bool:
     theirs, ours = source.metadata.fill, target.metadata.fill
+    if theirs.dtype != ours.dtype:
+        return {theirs.dtype.kind, ours.dtype.kind} <= set("biuf") and theirs.item() == ours.item()
     return bool(theirs == ours) if ours.dtype.hasobject else theirs.tobytes() == ours.tobytes()
 
 
@@ -137,9 +178,10 @@ def plan_dataset(
     writes: PerAxis | None = None,
     max_files: int | None = None,
     storage: StorageKind = "local",
+    text_nbytes: Mapping[str, int] | None = None,
 ) -> dict[str, Layout]:
     """A layout for each array, derived ones too. `max_files` counts every file of the target."""
-    outlines = _outlines(dataset)
+    outlines = _outlines(dataset, text_nbytes or {})
     pairs = weighted(reads)
     given = [("chunks", chunks), ("shards", shards), ("writes", writes)]
     for what, value in [*given, *(("reads", shape) for shape, _ in pairs)]:
@@ -161,7 +203,7 @@ def plan_dataset(
             writes=writes if outline.takes(writes) else None,
         )
 
-    needs = list(map(needs_of, outlines.values()))
+    needs = list(map(functools.cache(needs_of), outlines.values()))  # A plate's wells are alike.
     return dict(zip(outlines, best_layouts(needs, max_files, _other_files(dataset)), strict=True))
 
 
@@ -188,12 +230,13 @@ def _other_files(dataset: Dataset) -> int:
     return len(dataset.groups) + len(dataset.files)
 
 
-def _outlines(dataset: Dataset) -> dict[str, _Outline]:
+def _outlines(dataset: Dataset, text_nbytes: Mapping[str, int]) -> dict[str, _Outline]:
     outlines = {}
     for path, node in dataset.arrays.items():
-        cells = node.cells
+        cells, names = node.cells, node.dimension_names
         chunks: Chunks = cells.chunks if stored_behind(cells) else "auto"
-        outlines[path] = _Outline(cells.shape, cells.dtype, node.dimension_names, chunks)
+        dtype = layout_dtype(cells.dtype, text_nbytes.get(path, 0))
+        outlines[path] = _Outline(tuple(cells.shape), dtype, names and tuple(names), chunks)
     for path, derived in dataset.derived.items():
         outlines[path] = outlines[derived.parent]._replace(shape=derived.shape, chunks="auto")
     return outlines

@@ -9,7 +9,7 @@ import numpy as np
 from shardwise.engine.list_shards import list_array
 from shardwise.engine.shards import Shard
 from shardwise.engine.stored_array import StoredArray
-from shardwise.errors import StoreError
+from shardwise.errors import ArgumentError
 from shardwise.format.geometry import (
     Box,
     Shape,
@@ -23,9 +23,11 @@ from shardwise.format.geometry import (
 )
 from shardwise.format.selection import Indices
 from shardwise.format.shard_index import ABSENT
+from shardwise.jobs.source import Source
 
 # The driver reads the indexes of source shards that each span more tasks than this.
 _TASKS_PER_SHARD = 64
+_MOST_NUMBERS = 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,13 +54,13 @@ class Occupancy:
             source, None if is_complete else shards, factors, fingerprint, witness, tuple(others)
         )
 
-    def check_reachable(self) -> None:
-        """A source that was moved, or that this machine does not mount, would read as empty."""
-        if self.witness and not self.source.store.stat(self.witness):
-            raise StoreError(
-                f"{self.source.store} is gone: {self.witness!r} was there when the job began. The "
-                "source must stay in place, and every worker must see it under the same path."
-            )
+    @property
+    def origin(self) -> Source:
+        """What tells a job that the source has gone away or changed."""
+        source, fill = self.source, str(self.source.metadata.fill)
+        if not source.store.can_list:
+            return Source.unlisted(source)
+        return Source(source.store, self.witness, f"{self.fingerprint} {fill}")
 
     def tasks(self, shape: Shape, task: Shape) -> range | Indices:
         """The numbers of the boxes of shape `task` that may hold something."""
@@ -145,6 +147,12 @@ def _coords(numbers: Indices, grid: Shape) -> Indices:
 
 def _numbers_within(low: Indices, high: Indices, grid: Shape) -> Indices:
     """The numbers of a grid's cells within each row's box."""
+    total = np.maximum(0, high - low).prod(axis=1, dtype=float).sum()
+    if total > max(_MOST_NUMBERS, 16 * len(low)):
+        raise ArgumentError(
+            f"The plan for this source has {total:,.0f} parts, which is too many for memory. "
+            "Choose larger chunks or shards."
+        )
     numbers, rows = np.zeros(len(low), np.int64), np.arange(len(low))
     for axis, length in enumerate(grid):
         counts = np.maximum(0, high[rows, axis] - low[rows, axis])

@@ -1,5 +1,6 @@
 """JSON documents, as they are stored."""
 
+import io
 import json
 import math
 from collections.abc import Mapping
@@ -39,7 +40,9 @@ def parse_document(data: bytes, where: str) -> Document:
 
 
 def dump_document(document: Mapping[str, Any]) -> bytes:
-    data = json.dumps(to_json(document), indent=2).encode()
+    text = io.StringIO()  # `json.dumps` would first hold every token as a string of its own.
+    json.dump(to_json(document), text, indent=2)
+    data = text.getvalue().encode()
     if len(data) > MAX_METADATA_BYTES:
         raise ArgumentError(
             f"The metadata would take {len(data)} bytes; the limit is {MAX_METADATA_BYTES}."
@@ -47,23 +50,24 @@ def dump_document(document: Mapping[str, Any]) -> bytes:
     return data
 
 
-def to_json(value: Any, depth: int = 0) -> Any:
+def to_json(value: Any, depth: int = 0, name: object = None) -> Any:
     """Strict JSON for a value. NaN and the infinities become the strings that Zarr uses."""
     if isinstance(value, np.ndarray | np.generic):
         value = (value.astype(str) if value.dtype.kind in "mM" else value).tolist()
     if isinstance(value, Mapping | list | tuple) and depth >= MAX_METADATA_DEPTH:
         raise ArgumentError(f"Metadata may be nested at most {MAX_METADATA_DEPTH} levels deep.")
     if isinstance(value, Mapping):
-        return {str(key): to_json(item, depth + 1) for key, item in value.items()}
+        return {str(key): to_json(item, depth + 1, key) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [to_json(item, depth + 1) for item in value]
+        return [to_json(item, depth + 1, name) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     if value is None or isinstance(value, str | int | float):
         return value
-    raise ArgumentError(f"{value!r} is a {type(value).__name__}, which JSON cannot hold.")
+    what = f"{value!r}" if name is None else f"The value {value!r} of {name!r}"
+    raise ArgumentError(f"{what} is a {type(value).__name__}, which JSON cannot hold.")
 
 
 def is_array(document: Document) -> bool:

@@ -18,8 +18,9 @@ from shardwise.format.documents import Document, dump_document, group_document
 from shardwise.format.metadata import new_array
 from shardwise.group import Group, store_of
 from shardwise.hierarchy.as_dataset import open_hierarchy
-from shardwise.jobs.old import Job, Journal
-from shardwise.jobs.target import holds_node
+from shardwise.jobs.journal import Journal
+from shardwise.jobs.runner import Job
+from shardwise.jobs.target import holds_node, unfinished_job
 from shardwise.nodes.documents import (
     JOURNAL_KEY,
     create_node,
@@ -102,29 +103,30 @@ def build_pyramid(
 def _build(root: Store, old: Dataset, new: Dataset, unfinished: list[Store], job: Job) -> None:
     """At every moment, an image lists only levels that are whole."""
     fills = _plan(root, new, job)
-    journal = Journal(root, _settings(new, fills))
-    if not (job.resume and journal.load()):
-        stale = [root.child(path) for path in old.arrays.keys() - new.arrays.keys()]
-        if not job.overwrite and unfinished and not job.resume:
-            raise ExistsError(
-                f"{root} holds an unfinished job. Go on with resume, or start again with overwrite."
-            )
-        if not job.overwrite and stale:
-            raise ExistsError(f"{root} already has coarser levels. To replace them, use overwrite.")
-        _make_room(root, old, [fill.target.store for fill in fills.values()], stale + unfinished)
-        journal.save()
+    settings = _settings(new, fills)
+    with Journal(root) as journal:
+        if not (job.resume and journal.resume(settings, [])):
+            stale = [root.child(path) for path in old.arrays.keys() - new.arrays.keys()]
+            if not job.overwrite and unfinished and not job.resume:
+                raise unfinished_job(root, job)
+            if not job.overwrite and stale:
+                raise ExistsError(
+                    f"{root} already has coarser levels. To replace them, use overwrite."
+                )
+            wanted = [fill.target.store for fill in fills.values()]
+            _make_room(journal, old, wanted, stale + unfinished)
+            journal.start(settings)
 
-    waiting, step = dict(fills), 1
-    while waiting:
-        ready = [path for path in waiting if new.derived[path].parent not in waiting]
-        run_fills([waiting.pop(path) for path in ready], job, journal, f"Level {step}")
-        step += 1
-    for fill in fills.values():
-        publish_node(fill.target.store, fill.target.metadata.document)
-    _describe(root, new)
-    for fill in fills.values():
-        fill.target.store.put(JOURNAL_KEY, None)
-    journal.delete()
+        waiting, step = dict(fills), 1
+        while waiting:
+            ready = [path for path in waiting if new.derived[path].parent not in waiting]
+            run_fills({path: waiting.pop(path) for path in ready}, job, journal, f"Level {step}")
+            step += 1
+        for fill in fills.values():
+            publish_node(fill.target.store, fill.target.metadata.document)
+        _describe(root, new)
+        for fill in fills.values():
+            fill.target.store.put(JOURNAL_KEY, None)
 
 
 def _plan(root: Store, dataset: Dataset, job: Job) -> dict[str, Fill]:
@@ -167,15 +169,15 @@ def _settings(dataset: Dataset, fills: dict[str, Fill]) -> dict[str, Any]:
     }
 
 
-def _make_room(root: Store, old: Dataset, wanted: list[Store], doomed: list[Store]) -> None:
+def _make_room(journal: Journal, old: Dataset, wanted: list[Store], doomed: list[Store]) -> None:
     for folder in wanted:
         if str(folder) not in map(str, doomed) and holds_node(folder):
             raise ExistsError(f"{folder} is in the way of a level. Rename it.")
-    root.put(JOURNAL_KEY, None)
+    journal.start()
     mark = [dump_document(_UNFINISHED_LEVEL)]
     for folder in doomed:
         folder.put(JOURNAL_KEY, mark)
-    _describe(root, with_levels(old, 1, 1))
+    _describe(journal.store, with_levels(old, 1, 1))
     for folder in doomed:
         withdraw_node(folder)
         folder.clear(keep=(JOURNAL_KEY,))  # The mark goes last.

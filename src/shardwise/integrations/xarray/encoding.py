@@ -4,6 +4,8 @@ xarray's own Zarr backend encodes them into a store in memory, which we give no 
 """
 
 import warnings
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,13 +16,17 @@ from xarray.conventions import encode_dataset_coordinates
 from zarr.errors import UnstableSpecificationWarning
 from zarr.storage import MemoryStore
 
-from shardwise.copying.dataset import ArrayNode, Dataset
-from shardwise.errors import ArgumentError
+from shardwise.array import Array, stored_of
+from shardwise.copying.any_array import SlicedCells, as_cells, chunks_of
+from shardwise.copying.dataset import ArrayNode, Cells, Dataset
+from shardwise.errors import ArgumentError, ShardwiseError
 from shardwise.format.cf import MARKS, PACKING, encode, mark_cell, parse_decoding
-from shardwise.format.documents import METADATA_KEYS, Document
+from shardwise.format.documents import METADATA_KEYS, Document, to_json
 from shardwise.format.geometry import Box
+from shardwise.integrations.xarray.stored_original import stored_original
 from shardwise.stores.strays import is_stray
 
+_VALUE_KEYS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 _LAYOUT_KEYS = ("shards", "compressor", "compressors", "filters", "serializer", "codecs")
 
 
@@ -29,9 +35,33 @@ def encode_tree(source: xr.Dataset | xr.DataTree) -> Dataset:
     for path, ds in _groups(source).items():
         for name in [*ds.variables, *filter(None, path.split("/"))]:
             _check_name(name)
+        to_json({name: variable.attrs for name, variable in ds.variables.items()})
         arrays, dataset.groups[path] = _encode(ds)
-        dataset.arrays.update({f"{path}/{name}".lstrip("/"): node for name, node in arrays.items()})
+        for name, node in arrays.items():
+            cells = _cells(ds.variables[name], node)
+            dataset.arrays[f"{path}/{name}".lstrip("/")] = replace(node, cells=cells)
     return dataset
+
+
+def _cells(variable: xr.Variable, encoded: ArrayNode) -> Cells:
+    """A variable that is still a stored array, encoded as it was, is copied from that array."""
+    values = encoded.cells
+    with suppress(ShardwiseError):  # What only zarr-python can open, it reads.
+        if (array := stored_original(variable)) is not None and _encodes_alike(array, encoded):
+            return array
+    if isinstance(values, _EncodedCells):
+        return SlicedCells(values, values.shape, values.dtype, chunks_of(variable, values.dtype))
+    return as_cells(values)
+
+
+def _encodes_alike(array: Array, encoded: ArrayNode) -> bool:
+    """Zarr v2 keeps its missing value elsewhere, so its attributes do not tell."""
+    return (
+        stored_of(array).metadata.zarr_format == 3
+        and array.dtype.kind in "iuf"
+        and (array.shape, array.dtype) == (encoded.cells.shape, encoded.cells.dtype)
+        and all(array.attrs.get(key) == to_json(encoded.attributes.get(key)) for key in _VALUE_KEYS)
+    )
 
 
 def lazy_values(source: xr.Dataset | xr.DataTree) -> list[Any]:
@@ -73,7 +103,10 @@ def _encode(ds: xr.Dataset) -> tuple[dict[str, ArrayNode], Document]:
         sample.encoding = kept | {"chunks": (1,) * variable.ndim}
     writer = _Collector()
     with warnings.catch_warnings(action="ignore", category=UnstableSpecificationWarning):
-        store.store(samples, {}, writer=writer)
+        try:
+            store.store(samples, {}, writer=writer)
+        except TypeError as error:  # Such as an attribute that JSON cannot hold.
+            raise ArgumentError(f"xarray cannot store this dataset: {error}") from error
 
     arrays = {}
     for name in variables:

@@ -21,9 +21,9 @@ _TRANSPARENT = (
 )
 
 
-def stored_original(labelled: xr.DataArray) -> Array | None:
+def stored_original(labelled: xr.DataArray | xr.Variable) -> Array | None:
     """None if the DataArray was sliced, loaded, changed, or not decoded in the usual way."""
-    link: Any = _below_dask(labelled.variable._data)
+    link: Any = _below_dask(getattr(labelled, "variable", labelled)._data)
     steps: dict[str, dict[str, Any]] = {}
     while (kind := type(link).__name__) not in ("ZarrArrayWrapper", "StoredValues"):
         if kind == "_ElementwiseFunctionArray":

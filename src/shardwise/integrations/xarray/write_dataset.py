@@ -2,21 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
-from shardwise.copying.from_dask import fill_arrays
+from shardwise.copying.copier import plan_copy
 from shardwise.copying.lazy_reads import check_unread
-from shardwise.copying.plan import plan_dataset
-from shardwise.creation import unfinished_node
-from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import needs_extra
 from shardwise.format.compressors import Compressors
-from shardwise.format.documents import group_document
-from shardwise.format.dtypes import storable_dtype
-from shardwise.format.metadata import new_array
 from shardwise.group import Group
+from shardwise.jobs.runner import Job
+from shardwise.jobs.target import Target
 from shardwise.layout.choose import Chunks, Shards
 from shardwise.layout.read_patterns import Reads
-from shardwise.nodes.consolidated import with_catalog
-from shardwise.nodes.documents import publish_node
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access
 
@@ -40,44 +34,37 @@ def write_dataset(
     """Store what `ds.to_zarr` would, in a planned layout, whatever the Dask chunks are.
 
     Each variable's encoding of values holds (packing, units, fill value), but not its layout.
-    The group cannot be opened until it is complete.
+    Values are copied as by `convert`, within about 1 GB of memory. The group cannot be opened until
+    it is complete.
+
+    Args:
+        ds: The dataset or tree.
+        target: A path, a URL or a zarr-python store.
+        chunks: The unit of compression and of reading, for the variables that it fits.
+        shards: The cells in one file, or None for a file for each chunk.
+        compressors: The codecs, such as "zstd:3".
+        reads: The shapes that will be read, which "auto" is planned for.
+        overwrite: Replace a Zarr array or group, but never one that `ds` reads. Where a folder can
+            be renamed, the old one stays until the new one is whole.
+        storage_options: Options for a URL.
+        fsync: Whether writes wait for the disk.
+        locking: Whether writers take locks.
+
+    Examples:
+        >>> import xarray as xr
+        >>> ds = xr.Dataset({"heat": ("time", [1.5, 2.5])})
+        >>> sw.write_dataset(ds, "heat.zarr")["heat"][...]
+        array([1.5, 2.5])
     """
     with needs_extra("xarray"):
         from shardwise.integrations.xarray.encoding import encode_tree, lazy_values
 
     store = open_store(target, Access(True, fsync, locking), storage_options)
-    dataset = encode_tree(ds)
+    job, dataset = Job(overwrite=overwrite), encode_tree(ds)
+    place = Target(store, job)
     if overwrite:
-        check_unread(store, lazy_values(ds))
-    layouts = plan_dataset(
-        dataset,
-        chunks=chunks,
-        shards=shards,
-        reads=reads,
-        storage=store.storage,
-    )
-    documents = {path: group_document(attributes) for path, attributes in dataset.groups.items()}
-    pairs = []
-    for path, node in dataset.arrays.items():
-        metadata = new_array(
-            node.cells.shape,
-            storable_dtype(node.cells.dtype),
-            layouts[path].chunks,
-            layouts[path].shards,
-            compressors,
-            node.fill_value,
-            node.dimension_names,
-            node.attributes,
-        )
-        stored = StoredArray(store.child(path), metadata)
-        stored.coder(writing=True)  # Unknown codecs fail here, before anything is replaced.
-        documents[path] = metadata.document
-        pairs.append((stored, node.cells))
-
-    root = documents.pop("")
-    root = with_catalog(root, documents)
-    with unfinished_node(store, root, overwrite):
-        fill_arrays(pairs)
-        for path, document in documents.items():
-            publish_node(store.child(path), document)
-    return Group(store, root)
+        check_unread(store, lazy_values(ds), deleted_first=place.deletes_first)
+    layout = {"chunks": chunks, "shards": shards, "reads": reads}
+    copy = plan_copy(dataset, place, job, compressors, elastic=True, **layout)
+    copy.write()
+    return Group(store, copy.documents()[""])

@@ -84,10 +84,11 @@ class LocalStore(Store):
         return file
 
     def check_reachable(self, key: str = "") -> None:
+        was_there = self.was_there  # Before looking: another thread may make the folder meanwhile.
         folder = os.path.dirname(f"{self.root}/{key}")
         while not self._is_folder(folder, key):
             if folder == self.root:
-                if self.was_there or not self.access.write:
+                if was_there or not self.access.write:
                     raise StoreError(
                         errno.ENOENT,
                         f"{self.root} is gone: it was moved or deleted after it was opened, or "

@@ -1,0 +1,124 @@
+"""One pass over arrays, as the numbered tasks of a job."""
+
+import functools
+import itertools
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardwise.copying.any_array import stored_behind
+from shardwise.copying.dataset import Cells
+from shardwise.copying.raw_chunks import repack_shard
+from shardwise.copying.sparse import Occupancy
+from shardwise.copying.staging import Hop
+from shardwise.copying.write_shard import copy_shard
+from shardwise.engine.commit import Cover
+from shardwise.engine.read import read
+from shardwise.engine.requests import box_request
+from shardwise.engine.small_files import has_small_files, read_small_files
+from shardwise.engine.stored_array import StoredArray
+from shardwise.format.geometry import (
+    Box,
+    Shape,
+    block_box,
+    box_shape,
+    grid_shape,
+    intersect,
+    relative_to,
+    split_box,
+    unravel,
+    whole_box,
+)
+from shardwise.format.selection import Indices
+from shardwise.jobs.shard_log import ShardLog
+from shardwise.jobs.source import Source
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """The tasks that write one array. Each owns a box of whole shards."""
+
+    name: str  # In the job's log.
+    target: StoredArray
+    cells: Cells
+    hop: Hop
+    occupancy: Occupancy | None
+    source: Source | None
+    copies_bytes: bool = False
+
+    @property
+    def task(self) -> Shape:
+        shards = self.target.geometry.shards
+        return shards if self.copies_bytes else self.hop.copy.task(self.hop.block)
+
+    def numbers(self) -> range | Indices:
+        """The tasks that may have something to write."""
+        shape = self.target.geometry.shape
+        if self.occupancy:
+            return self.occupancy.tasks(shape, self.task)
+        return range(math.prod(grid_shape(shape, self.task)))
+
+    def write(self, number: int, log: ShardLog) -> None:
+        geometry, task, block = self.target.geometry, self.task, self.hop.block
+        box = block_box(unravel(number, grid_shape(geometry.shape, task)), task)
+        box = intersect(box, whole_box(geometry.shape))
+        values = None
+        for shard in log.pending(self.name, geometry.shards_touched(box), self.source):
+            if self.occupancy and self.copies_bytes:
+                nbytes = math.prod(block) * self.target.metadata.dtype.itemsize
+                repack_shard(self.occupancy, self.target, shard, nbytes)
+            elif task == geometry.shards:
+                held = self.occupancy
+                blocks = held.blocks(box, geometry.shape, block) if held else block
+                copy_shard(self.target, shard, self._read, blocks, Cover.ALL)
+            else:
+                values = self._read(box) if values is None else values
+                copy_shard(self.target, shard, _parts_of(values, box), geometry.shards, Cover.ALL)
+
+    def _read(self, box: Box) -> Any:
+        source = stored_behind(self.cells)
+        if source and has_small_files(source):
+            return read_small_files(source, box)
+        if source and not self.hop.copy.in_parallel:
+            return _read_chunk_by_chunk(source, box)
+        return self.cells[box]
+
+
+class PassTasks:
+    """The tasks of several passes under one numbering, so that small arrays run side by side."""
+
+    def __init__(self, passes: Sequence[Pass]) -> None:
+        self._passes, self._numbers = passes, [each.numbers() for each in passes]
+        self._starts = [0, *itertools.accumulate(map(len, self._numbers))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __call__(self, task: int, log: ShardLog) -> None:
+        _keep_freed_buffers()
+        at = bisect_right(self._starts, task) - 1
+        self._passes[at].write(int(self._numbers[at][task - self._starts[at]]), log)
+
+
+@functools.cache
+def _keep_freed_buffers() -> None:
+    """glibc hands freed memory back to the system until it has seen a larger buffer freed.
+
+    Each block would then start on fresh pages, which takes a quarter of a conversion's time.
+    """
+    np.empty(16 << 20, np.uint8)
+
+
+def _parts_of(values: Any, box: Box) -> Callable[[Box], Any]:
+    return lambda inner: values[relative_to(inner, box)]
+
+
+def _read_chunk_by_chunk(source: StoredArray, box: Box) -> Any:
+    values = np.empty(box_shape(box), source.metadata.dtype)
+    for part in split_box(box, source.geometry.chunks):
+        read(source, box_request(part), values[relative_to(part, box)])
+    return values
