@@ -196,7 +196,7 @@ def test_in_a_bucket_a_second_writer_is_refused(s3, monkeypatch):
 
     def fill_leaves(*arguments):
         for rival in (sw.open_stats(array).update, lambda: build(array, over=0, overwrite=True)):
-            with pytest.raises(OSError, match="Another update"):
+            with pytest.raises(OSError, match="is being written by process"):
                 rival()
         raise ZeroDivisionError
 

@@ -171,7 +171,7 @@ def test_resume_after_a_kill(source, path, target):
 
         def fn(batch):
             while batch.min() > 400:
-                if json.loads(journal.read_text())["done"].get("shards") == [[0, 6]]:
+                if json.loads(journal.read_text())["shards"] == {"": [0, 6]}:
                     os.kill(os.getpid(), signal.SIGKILL)
                 time.sleep(0.01)
             return batch + 1
@@ -213,7 +213,7 @@ def test_a_job_moves_between_one_machine_and_a_cluster(source, target, client):
     first = (target / "c/0/0").stat()
     with pytest.raises(ZeroDivisionError):
         sw.map_tiles(fails_late, source, target, tile=2, scheduler=client, resume=True)
-    assert json.loads((target / ".shardwise-job.json").read_text())["done"]["regions"]
+    assert json.loads((target / ".shardwise-job.json").read_text())["shards"][""]
     sw.map_tiles(Counted(), source, target, tile=2, resume=True)
     assert (target / "c/0/0").stat().st_mtime_ns == first.st_mtime_ns
     assert_everyone_reads(target, IMAGE + 1)

@@ -25,14 +25,10 @@ class FileTarget:
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Own the name. End the block with `write`."""
-        with Journal(self.folder, file=self.name) as self._journal:
+        with Journal(self.folder, file=self.name, is_atomic=True) as self._journal:
             self._journal.start()
-            try:
-                self._check_free()
-                yield
-            except BaseException:
-                self._journal.discard()
-                raise
+            self._check_free()
+            yield
 
     def write(self, parts: Iterable[Part]) -> None:
         def confirmed() -> Iterator[Part]:

@@ -41,8 +41,14 @@ class Journal:
     The record is deleted when the block ends well, and is otherwise left for `resume`.
     """
 
-    def __init__(self, store: Store, *, file: str = "", rivals: Rivals = "refuse") -> None:
-        """The job is about all of `store`, or about one `file` in it."""
+    def __init__(
+        self, store: Store, *, file: str = "", rivals: Rivals = "refuse", is_atomic: bool = False
+    ) -> None:
+        """The job is about all of `store`, or about one `file` in it.
+
+        One that `is_atomic` leaves nothing unfinished when it fails, and so no record either.
+        """
+        self._is_atomic = is_atomic
         self.store, self._file, self._rivals = store, file, rivals
         self.key, self._lock_name = self.own_keys = _keys(file)
         self.earlier: Document | None = None  # What an unfinished job left.
@@ -78,9 +84,12 @@ class Journal:
             self._stop_saver()
             if failure is None:
                 self.delete()
+            elif self._is_stored and self._is_atomic:
+                with suppress(OSError):  # It must not hide the failure.
+                    self.delete()
             elif self._is_stored:
                 self._has_ended = True
-                with suppress(OSError):  # It must not hide the failure.
+                with suppress(OSError):
                     self.save()
 
     def held(self) -> ExitStack:
@@ -165,11 +174,6 @@ class Journal:
             self._own_version()
         self.store.put(self.key, None)
         self._is_stored = False
-
-    def discard(self) -> None:
-        """Remove the record of a failed job that leaves nothing unfinished, if that can be done."""
-        with suppress(OSError):
-            self.delete()
 
     def _begin(self, settings: dict[str, str] | None) -> None:
         self._settings = settings

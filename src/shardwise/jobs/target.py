@@ -24,7 +24,7 @@ from shardwise.nodes.documents import JOURNAL_KEY, publish_node, withdraw_node
 from shardwise.stores.base import Store
 from shardwise.stores.local.store import LocalStore
 from shardwise.stores.local.trees import can_move, move_tree, remove_tree
-from shardwise.stores.strays import is_stray
+from shardwise.stores.strays import REPLACEMENT_SUFFIX, is_stray
 from shardwise.threads import run_all
 
 T = TypeVar("T")
@@ -73,7 +73,7 @@ class Target:
 
     def _choose_work(self) -> None:
         store, job, beside = self.store, self._job, self._left_beside()
-        if self._rivals == "refuse" and (self._is_occupied or beside):
+        if self._is_occupied or beside:
             for place in filter(None, (store, beside)):
                 check_idle(place)
         is_unfinished = self._is_occupied and bool(store.stat(JOURNAL_KEY))
@@ -200,7 +200,7 @@ def write_members(root: Store, documents: Mapping[str, Document]) -> None:
 def folder_beside(place: Store) -> Store:
     """Where the replacement of a local folder or file is built."""
     folder, name = os.path.split(str(place))
-    return LocalStore(f"{folder}/.{name}.shardwise-new", place.access)
+    return LocalStore(f"{folder}/.{name}{REPLACEMENT_SUFFIX}", place.access)
 
 
 def unfinished_job(store: Store, job: Job) -> ExistsError:

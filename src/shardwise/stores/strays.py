@@ -4,6 +4,8 @@ import re
 
 LOCK_SUFFIX = ".__lock"
 TEMPORARY_SUFFIX = ".__tmp"
+# Of the folder in which a job builds what will replace its neighbour.
+REPLACEMENT_SUFFIX = ".shardwise-new"
 
 _DESKTOP_FILES = (".ds_store", "thumbs.db", "desktop.ini", "__macosx")
 _DELETED_WHILE_OPEN = re.compile(r"\.(nfs|fuse_hidden)[0-9a-f]{4,}")
@@ -22,4 +24,5 @@ def is_deleted(key: str) -> bool:
 def is_stray(key: str) -> bool:
     """Whether a file is a writer's temporary one, or was left by a file browser or server."""
     name = key.rpartition("/")[2].lower()
-    return name in _DESKTOP_FILES or name.startswith("._") or is_temporary(name) or is_deleted(name)
+    is_ours = is_temporary(name) or name.endswith(REPLACEMENT_SUFFIX)
+    return is_ours or name in _DESKTOP_FILES or name.startswith("._") or is_deleted(name)

@@ -49,7 +49,7 @@ BlendName = Literal["crop", "mean", "linear", "gaussian", "max"]
 _GAUSSIAN_SIGMAS_PER_TILE = 8
 
 
-class Piece(NamedTuple):
+class Patch(NamedTuple):
     """Values for a box of the array, and the coordinates of the tile that they come from."""
 
     box: Box
@@ -77,7 +77,7 @@ class Blend:
         """The cells that the tile has a say in."""
         return self.grid.inside(tile) if self.mixes else tile.target
 
-    def piece(self, tile: Tile, values: NDArray[Any]) -> Piece:
+    def piece(self, tile: Tile, values: NDArray[Any]) -> Patch:
         """Check a tile's values, which may come with or without their padding."""
         if values.shape != self.grid.tile and values.shape != box_shape(self.grid.inside(tile)):
             raise ArgumentError(
@@ -92,18 +92,18 @@ class Blend:
         # Rounding keeps order, so the largest rounded value is the largest value, rounded.
         if self.name in ("crop", "max"):
             values = rounded(values, self._dtype)
-        return Piece(box, values, tile.coords)
+        return Patch(box, values, tile.coords)
 
     def tiles_in(self, box: Box) -> int:
         return math.prod(map(len, map(AxisTiles.touching, self.grid.axes, box)))
 
-    def mix(self, box: Box, pieces: Iterable[Piece]) -> NDArray[Any]:
+    def mix(self, box: Box, pieces: Iterable[Patch]) -> NDArray[Any]:
         """The box's cells, from the pieces of all its tiles, whose boxes count from its corner."""
         # Sums in one order have the same bits, however the tiles arrived.
         ordered = sorted(pieces, key=lambda piece: piece.tile)
         return self._largest(box, ordered) if self.name == "max" else self._average(box, ordered)
 
-    def _largest(self, box: Box, pieces: list[Piece]) -> NDArray[Any]:
+    def _largest(self, box: Box, pieces: list[Patch]) -> NDArray[Any]:
         cells = np.empty(box_shape(box), self._dtype)
         for piece in pieces:
             cells[piece.box] = piece.values
@@ -111,7 +111,7 @@ class Blend:
             cells[piece.box] = np.maximum(cells[piece.box], piece.values)
         return cells
 
-    def _average(self, box: Box, pieces: list[Piece]) -> NDArray[Any]:
+    def _average(self, box: Box, pieces: list[Patch]) -> NDArray[Any]:
         # Adding to -0.0 changes nothing, not even a zero's sign.
         total = np.full(box_shape(box), -0.0, np.result_type(self._dtype, np.float64))
         for piece in pieces:

@@ -7,7 +7,8 @@ task is a *region* of whole shards, and the tiles on its border are computed on 
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,18 +22,22 @@ from shardwise.format.compressors import Compressors
 from shardwise.format.dtypes import storable_dtype
 from shardwise.format.geometry import Geometry, Shape, ceil_div
 from shardwise.format.metadata import new_array
-from shardwise.jobs.old import Job, Journal
-from shardwise.jobs.runner import progress_bar
-from shardwise.jobs.target import check_apart
+from shardwise.jobs.journal import Journal
+from shardwise.jobs.runner import Job, progress_bar
+from shardwise.jobs.shard_log import ShardLog
+from shardwise.jobs.source import Source
+from shardwise.jobs.target import Target
 from shardwise.layout.choose import Chunks, Shards, choose_layout, is_auto
-from shardwise.nodes.documents import publish_node
 from shardwise.opening import open_array
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store
 from shardwise.text import Size, parse_size
 from shardwise.tiles.blending import Blend, BlendName, check_blend
-from shardwise.tiles.model import Model, Pipeline, Results
-from shardwise.tiles.tiling import Tile, TileGrid, check_count
+from shardwise.tiles.model import Model, Results, Stitcher
+from shardwise.tiles.tiling import MAX_TILES, Tile, TileGrid, check_count
+
+# A region is at least this many tiles long, so that most of its tiles are its own.
+_REGION_TILES = 3
 
 
 def map_tiles(
@@ -71,38 +76,41 @@ def map_tiles(
     job = Job(parse_size(memory, "memory"), scheduler, resume, overwrite, progress)
     model = Model(fn, image, grid.tile, check_count(batch_size, "batch_size"), job.memory)
 
-    known: dict[Tile, NDArray[Any]] = {}
-    if opened := _is_array(target):
+    grid.check_size(MAX_TILES)
+
+    if _is_array(target):
         stored = stored_of(
             open_array(target, "r+", storage_options=storage_options, fsync=fsync, locking=locking)
         )
         if not all(map(is_auto, (chunks, shards, compressors))):
             raise ArgumentError("An opened target keeps its own chunks, shards and compressors.")
         _check_opened(stored, image, grid, job)
-    else:
-        store = open_store(target, Access(True, fsync, locking), storage_options)
-        check_apart(store, [image.store])
-        first = next(model.results([grid.nth(0)]), None) if len(grid) else None
-        shape, dtype = _result_like(grid, *first) if first else (grid.shape, image.metadata.dtype)
-        layout = image.geometry.chunks, image.geometry.shards if image.metadata.index else None
-        stored = output_array(store, shape, dtype, names, layout, chunks, shards, compressors)
+        stitcher = _stitcher(model, grid, blend, stored)
+        with Journal(stored.store, rivals="share") as journal:
+            if not (resume and journal.resume(_settings(stitcher), [stitcher.source])):
+                journal.start(_settings(stitcher), [stitcher.source])
+            _run(stitcher, job, journal, None)
+        return Array(stored)
 
+    new = Target(
+        open_store(target, Access(True, fsync, locking), storage_options), job, [image.store]
+    )
+    first = next(model.results([grid.nth(0)]), None) if len(grid) else None
+    shape, dtype = _result_like(grid, *first) if first else (grid.shape, image.metadata.dtype)
+    layout = image.geometry.chunks, image.geometry.shards if image.metadata.index else None
+    stored = output_array(new.work, shape, dtype, names, layout, chunks, shards, compressors)
+    stitcher = _stitcher(model, grid, blend, stored)
+    with new.claim(_settings(stitcher), [stitcher.source]) as journal:
+        _run(stitcher, job, journal, first[1] if first else None)
+        new.publish({"": stored.metadata.document})
+    return Array(StoredArray(new.store, stored.metadata))
+
+
+def _stitcher(model: Model, grid: TileGrid, blend: BlendName, target: StoredArray) -> Stitcher:
     sizes = [None if whole else n for whole, n in zip(grid.whole_axes, grid.tile, strict=True)]
-    out = TileGrid(stored.geometry.shape, sizes, grid.overlap, stored.geometry.shards, names)
-    pipeline = Pipeline(model, stored, Blend(blend, out, stored.metadata.dtype))
-    if not opened and first:
-        known[out.nth(0)] = first[1]
-
-    journal = _begin(job, pipeline, opened)
-    if scheduler is None:
-        # A last tile shifts onto cells of those before it, so in place it must be read first.
-        run_here(pipeline, job, journal, known, backward=_is_same(stored, image))
-    else:
-        run_on_cluster(pipeline, job, journal)
-    if not opened:
-        publish_node(stored.store, stored.metadata.document)
-    journal.delete()
-    return Array(stored)
+    out = TileGrid(target.geometry.shape, sizes, grid.overlap, target.geometry.shards, None)
+    know = Source.unlisted if _is_same(target, model.source) else Source.of_array
+    return Stitcher(model, target, Blend(blend, out, target.metadata.dtype), know(model.source))
 
 
 def _is_array(target: Any) -> bool:
@@ -153,102 +161,76 @@ def _check_opened(target: StoredArray, source: StoredArray, grid: TileGrid, job:
         )
 
 
-def _begin(job: Job, pipeline: Pipeline, opened: bool) -> Journal:
-    source, target = pipeline.model.source, pipeline.target
-    settings = {
-        "source": [str(source.store), source.geometry.shape, str(source.metadata.dtype)],
-        "tile": pipeline.model.tile,
-        "overlap": pipeline.blend.grid.overlap,
-        "blend": pipeline.blend.name,
+def _settings(stitcher: Stitcher) -> dict[str, Any]:
+    target = stitcher.target
+    return {
+        "tile": stitcher.model.tile,
+        "overlap": stitcher.blend.grid.overlap,
+        "blend": stitcher.blend.name,
         "result shape": target.geometry.shape,
         "result dtype": str(target.metadata.dtype),
         "chunks": target.geometry.chunks,
         "shards": target.geometry.shards,
         "compressors": target.metadata.document["codecs"],
     }
-    if not opened:
-        return job.begin(target.store, settings)
-    journal = Journal(target.store, settings)
-    if not (job.resume and journal.load()):
-        journal.save()
-    return journal
 
 
-# A region is at least this many tiles long, so that most of its tiles are its own.
-_REGION_TILES = 3
+def _run(stitcher: Stitcher, job: Job, journal: Journal, first: NDArray[Any] | None) -> None:
+    """`first` is the function's result for the first tile, if that has been computed."""
+    if job.scheduler is None:
+        job.run(journal, functools.partial(_run_stream, stitcher, first, job.progress), 1, 1)
+    else:
+        count = _regions(stitcher).shard_count
+        job.run(journal, functools.partial(_run_region, stitcher), count, 1, "regions")
 
 
-class _ShardSet:
-    """A byte for each shard, since there may be millions."""
+@dataclass(frozen=True)
+class _Unfinished:
+    """The shards that are left, of which there may be millions."""
 
-    def __init__(self, members: NDArray[np.bool]) -> None:
-        self.members = members
+    log: ShardLog
 
     def __contains__(self, shard: Any) -> bool:
-        return bool(self.members[shard])
+        return bool(self.log.left("", [shard]))
 
 
-def run_here(
-    pipeline: Pipeline,
-    job: Job,
-    journal: Journal,
-    known: Mapping[Tile, NDArray[Any]],
-    *,
-    backward: bool,
+def _run_stream(
+    stitcher: Stitcher, first: NDArray[Any] | None, progress: bool | None, _: int, log: ShardLog
 ) -> None:
-    """`known` holds the function's result for the first tile, if that has been computed."""
-    shards = _unfinished(pipeline, journal)
-    tiles = functools.partial(pipeline.tiles_for, shards, backward=backward)
-    total = len(pipeline.blend.grid)
-    left = total if shards.members.all() else sum(1 for _ in tiles())
+    """The only task on one machine."""
+    grid, shards = stitcher.blend.grid, _Unfinished(log)
+    known = {} if first is None else {grid.nth(0): first}
+    # A last tile shifts onto cells of those before it, so in place it must be read first.
+    backward = _is_same(stitcher.target, stitcher.model.source)
+    tiles = functools.partial(stitcher.tiles_for, shards, backward=backward)
 
-    with journal.saving(), progress_bar("tiles", total, job.progress) as advance:
+    with progress_bar("tiles", len(grid), progress) as advance:
 
         def results() -> Results:
-            fresh = pipeline.model.results(itertools.dropwhile(known.__contains__, tiles()))
+            fresh = stitcher.model.results(itertools.dropwhile(known.__contains__, tiles()))
             for result in itertools.chain(known.items(), fresh):
                 yield result
                 advance(1)
 
-        advance(total - left)
-        pipeline.write(results(), shards, lambda n: journal.finish("shards", range(n, n + 1)))
+        if log.done(""):
+            advance(len(grid) - sum(1 for _ in tiles()))
+        stitcher.write(results(), shards, log)
 
 
-def run_on_cluster(pipeline: Pipeline, job: Job, journal: Journal) -> None:
-    task = functools.partial(_run_region, pipeline, _unfinished(pipeline, journal))
-    job.run(journal, "regions", task, _regions(pipeline).shard_count, 1)
+def _run_region(stitcher: Stitcher, region: int, log: ShardLog) -> None:
+    box = _regions(stitcher).shard_box(region)
+    if shards := set(log.left("", stitcher.target.geometry.shards_touched(box))):
+        stitcher.write(stitcher.model.results(stitcher.tiles_for(shards, box)), shards, log)
 
 
-def _run_region(pipeline: Pipeline, unfinished: _ShardSet, region: int) -> None:
-    box = _regions(pipeline).shard_box(region)
-    shards = {n for n in pipeline.target.geometry.shards_touched(box) if n in unfinished}
-    pipeline.write(pipeline.model.results(pipeline.tiles_for(shards, box)), shards)
-
-
-def _regions(pipeline: Pipeline) -> Geometry:
+def _regions(stitcher: Stitcher) -> Geometry:
     """The target as if regions were its shards."""
-    geometry = pipeline.target.geometry
+    geometry = stitcher.target.geometry
     lengths = tuple(
         axis.shard * ceil_div(1 if axis.size == 1 else _REGION_TILES * axis.size, axis.shard)
-        for axis in pipeline.blend.grid.axes
+        for axis in stitcher.blend.grid.axes
     )
     return Geometry(geometry.shape, geometry.shards, lengths)
-
-
-def _unfinished(pipeline: Pipeline, journal: Journal) -> _ShardSet:
-    """A job may be begun on one machine and resumed on a cluster, or the other way around."""
-
-    def flags(stage: str, geometry: Geometry) -> NDArray[np.bool]:
-        unfinished = np.zeros(geometry.shard_count, bool)
-        for span in journal.unfinished(stage, geometry.shard_count):
-            unfinished[span.start : span.stop] = True
-        return unfinished.reshape(geometry.shard_grid)
-
-    geometry, regions = pipeline.target.geometry, _regions(pipeline)
-    places = zip(geometry.shard_grid, regions.chunks_per_shard, strict=True)
-    region_of_shard = np.ix_(*(np.arange(count) // size for count, size in places))
-    both = flags("shards", geometry) & flags("regions", regions)[region_of_shard]
-    return _ShardSet(both.ravel())
 
 
 def output_array(

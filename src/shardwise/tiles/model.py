@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ from shardwise.engine.crops import read_crops
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError
 from shardwise.format.geometry import Box, Shape
+from shardwise.jobs.shard_log import ShardLog
+from shardwise.jobs.source import Source
 from shardwise.text import format_size
 from shardwise.threads import batched, prefetched
 from shardwise.tiles.blending import Blend, as_numpy
@@ -84,10 +86,13 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class Stitcher:
+    """The model, and where its results go."""
+
     model: Model
     target: StoredArray
     blend: Blend
+    source: Source
 
     def tiles_for(
         self, shards: Container[int], box: Box | None = None, *, backward: bool = False
@@ -100,13 +105,15 @@ class Pipeline:
             if any(shard in shards for shard in touched(self.blend.reach(tile)))
         )
 
-    def write(
-        self,
-        results: Results,
-        shards: Container[int],
-        on_commit: Callable[[int], None] = lambda _: None,
-    ) -> None:
+    def write(self, results: Results, shards: Container[int], log: ShardLog) -> None:
+        @contextmanager
+        def committing(shard: int) -> Iterator[None]:
+            self.source.check()  # First, since an opened target holds values that must not be lost.
+            log.check()
+            yield
+            log.finish("", [shard], None)
+
         memory = self.model.memory - self.model.nbytes
-        with Assembler(self.target, memory, self.blend, shards, on_commit) as assembler:
+        with Assembler(self.target, memory, self.blend, shards, committing) as assembler:
             for tile, values in results:
                 assembler.add(self.blend.piece(tile, values))

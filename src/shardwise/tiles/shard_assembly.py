@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -32,7 +32,7 @@ from shardwise.format.geometry import (
 )
 from shardwise.format.shard_index import ABSENT, empty_index
 from shardwise.kernel import thread_count
-from shardwise.tiles.blending import Blend, Piece
+from shardwise.tiles.blending import Blend, Patch
 from shardwise.tiles.spill import Stash
 
 # The list of a canvas's boxes cannot spill, so it must stay short.
@@ -62,7 +62,7 @@ class Block:
         """Whether a cell is known to have been written twice."""
         return self._lacking < 0 or (self._lacking == 0 and not self.complete)
 
-    def add(self, piece: Piece) -> bool:
+    def add(self, piece: Patch) -> bool:
         """Copy a piece, whose box counts from the block's corner. True if it was the last one."""
         canvas = None if self.complete else self._canvas
         if canvas is not None and len(self._painted) < _PIECES_PER_CANVAS:
@@ -139,10 +139,10 @@ class Block:
                 np.copyto(values[within], self._decode(chunk, old), where=~covered[within])
             yield from encode_box(self._stored, chunk, values[within], old)
 
-    def _boxes(self, pieces: list[Piece]) -> list[Box]:
+    def _boxes(self, pieces: list[Patch]) -> list[Box]:
         return self._painted + [piece.box for piece in pieces]
 
-    def _paste(self, pieces: list[Piece], values: NDArray[Any] | None) -> NDArray[Any]:
+    def _paste(self, pieces: list[Patch], values: NDArray[Any] | None) -> NDArray[Any]:
         if values is None:
             values = np.empty(self._shape, self._stored.metadata.dtype)
         for piece in pieces:
@@ -203,7 +203,7 @@ class _Draft:
 
 
 class Assembler:
-    """Pieces outside the `owned` shards are ignored. `on_commit` hears of each stored shard."""
+    """Pieces outside the `owned` shards are ignored. Each is stored within `committing`."""
 
     def __init__(
         self,
@@ -211,10 +211,10 @@ class Assembler:
         memory: int,
         blend: Blend | None = None,
         owned: Container[int] | None = None,
-        on_commit: Callable[[int], None] = lambda _: None,
+        committing: Callable[[int], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         stored.check_writable()
-        self._stored, self._owned, self._on_commit = stored, owned, on_commit
+        self._stored, self._owned, self._committing = stored, owned, committing
         self._blend = blend if blend and blend.mixes else None
         self._block, encoders, committers = _sizes(stored, memory // 2, bool(self._blend))
         self._stash = Stash(memory // 2)
@@ -235,7 +235,7 @@ class Assembler:
         else:
             self.abandon()
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: Patch) -> None:
         """The piece's values are copied, so the caller may reuse them."""
         geometry = self._stored.geometry
         axes = map(_cut_axis, piece.box, geometry.shape, geometry.shards, self._block)
@@ -245,7 +245,7 @@ class Assembler:
             if self._owned is None or number in self._owned:
                 values = piece.values[part] if part else piece.values
                 with self._lock:
-                    self._add(number, corner, stops, Piece(place, values, piece.tile))
+                    self._add(number, corner, stops, Patch(place, values, piece.tile))
 
     def close(self) -> None:
         """Commit what is left, and raise what failed. A blend needs all of a shard's tiles."""
@@ -267,7 +267,7 @@ class Assembler:
                 self._encoders.stop()
                 self._stash.close()
 
-    def _add(self, number: int, corner: Shape, stops: Shape, piece: Piece) -> None:
+    def _add(self, number: int, corner: Shape, stops: Shape, piece: Patch) -> None:
         if (draft := self._drafts.get(number)) is None:
             blocks = grid_shape(box_shape(self._stored.geometry.shard_box(number)), self._block)
             draft = self._drafts[number] = _Draft(number, math.prod(blocks))
@@ -300,10 +300,10 @@ class Assembler:
         stored, number = self._stored, draft.number
         cells = math.prod(box_shape(stored.geometry.shard_box(number)))
         cover = Cover.PART if draft.incomplete else cover_of(stored, number, cells)
-        commit_shard(stored, number, produce, cover)
+        with self._committing(number):
+            commit_shard(stored, number, produce, cover)
         for block in draft.blocks.values():
             block.forget()
-        self._on_commit(number)
 
 
 class _Background:

@@ -1,11 +1,11 @@
 """Where overlapping tiles lie. Tiles form a grid, so each axis is worked out on its own."""
 
 import copy
-import itertools
+import functools
 import math
 import operator
-from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, overload
 
@@ -27,6 +27,9 @@ from shardwise.format.geometry import (
     whole_box,
 )
 from shardwise.opening import open_array
+
+# The most tiles in a job or a writer, which keeps a byte for each, and the most to hold in a list.
+MAX_TILES, _MAX_LISTED = 1 << 32, 1 << 27
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,8 +92,21 @@ class AxisTiles:
         first = self.start(number) // self.shard * self.shard
         return self._starting(first, first + self.shard)
 
+    def groups(self, part: slice, step: int) -> Iterator[range]:
+        """The tiles that touch `part`, by the shard that they start in. A `step` of -1 reverses."""
+        numbers = self.touching(part)[::step]
+        while numbers:
+            group = self.group(numbers[0])[::step]
+            count = abs(group.stop - numbers[0])
+            yield numbers[:count]
+            numbers = numbers[count:]
+
     def _starting(self, low: int, high: int) -> range:
-        return range(*(bisect_left(range(self.count), at, key=self.start) for at in (low, high)))
+        last = self.start(self.count - 1)
+        ends = (
+            self.count if at > last else max(0, ceil_div(at, self.stride)) for at in (low, high)
+        )
+        return range(*ends)
 
 
 class TileGrid:
@@ -107,9 +123,18 @@ class TileGrid:
         self.shards = shards or tuple(max(1, n) for n in shape)
         self.axes = tuple(map(AxisTiles, shape, self.tile, self.overlap, self.shards))
         self.counts = tuple(axis.count for axis in self.axes)
+        self.check_size(sys.maxsize)
 
     def __len__(self) -> int:
         return math.prod(self.counts)
+
+    def check_size(self, most: int, count: int | None = None) -> None:
+        """Refuse more than `most` tiles, be it all of them or a `count` of them."""
+        if (count := math.prod(self.counts) if count is None else count) > most:
+            raise ArgumentError(
+                f"Tiles of {self.tile} with an overlap of {self.overlap} cut {self.shape} into too "
+                f"many for memory: {count:,}, where the limit is {most:,}. Use larger tiles."
+            )
 
     def at(self, coords: Shape) -> Tile:
         source = tuple(map(AxisTiles.source, self.axes, coords))
@@ -128,13 +153,12 @@ class TileGrid:
 
     def tiles(self, box: Box | None = None, *, backward: bool = False) -> Iterator[Tile]:
         """In order, the tiles whose source holds a cell of `box`."""
-        step = -1 if backward else 1
         groups = [
-            [numbers[::step] for numbers in _groups(axis, axis.touching(part))][::step]
+            functools.partial(axis.groups, part, -1 if backward else 1)
             for axis, part in zip(self.axes, box or whole_box(self.shape), strict=True)
         ]
-        for ranges in itertools.product(*groups):
-            yield from map(self.at, itertools.product(*ranges))
+        for ranges in _product(groups):
+            yield from map(self.at, _product([numbers.__iter__ for numbers in ranges]))
 
     def inside(self, tile: Tile) -> Box:
         """The tile's source without its padding."""
@@ -157,12 +181,14 @@ class TileGrid:
         return tuple(shared)
 
 
-def _groups(axis: AxisTiles, numbers: range) -> Iterator[range]:
-    at = numbers.start
-    while at < numbers.stop:
-        stop = min(axis.group(at).stop, numbers.stop)
-        yield range(at, stop)
-        at = stop
+def _product(axes: Sequence[Callable[[], Iterable[Any]]]) -> Iterator[tuple[Any, ...]]:
+    """Unlike `itertools.product`, this holds no axis in memory. Each is made anew by a call."""
+    if not axes:
+        yield ()
+        return
+    for outer in _product(axes[:-1]):
+        for item in axes[-1]():
+            yield (*outer, item)
 
 
 class Tiling(Sequence[Tile]):
@@ -211,7 +237,8 @@ class Tiling(Sequence[Tile]):
     def __getitem__(self, index: slice) -> list[Tile]: ...
     def __getitem__(self, index: int | slice) -> Tile | list[Tile]:
         if isinstance(index, slice):
-            return [self[number] for number in range(len(self))[index]]
+            self._grid.check_size(_MAX_LISTED, len(numbers := range(len(self))[index]))
+            return [self[number] for number in numbers]
         if not -len(self) <= index < len(self):
             raise SelectionError(f"There is no tile {index} among {len(self)}.")
         if self._chosen is None:
@@ -226,6 +253,7 @@ class Tiling(Sequence[Tile]):
         check_rank(rank, world_size)
         if (geometry := self._geometry) is None:
             raise ArgumentError("partition needs shards: make the Tiling from the target array.")
+        self._grid.check_size(_MAX_LISTED)
         shards = range(geometry.shard_count) if self._owned is None else self._owned
         part = copy.copy(self)
         part._owned = owned = shards[

@@ -16,9 +16,9 @@ from shardwise.format.geometry import Box, Shape, box_shape
 from shardwise.opening import open_array
 from shardwise.stores import StorageOptions
 from shardwise.text import Size, parse_size
-from shardwise.tiles.blending import Blend, BlendName, Piece, as_numpy, check_blend
+from shardwise.tiles.blending import Blend, BlendName, Patch, as_numpy, check_blend
 from shardwise.tiles.shard_assembly import Assembler
-from shardwise.tiles.tiling import Tile, Tiling, grid_for
+from shardwise.tiles.tiling import MAX_TILES, Tile, Tiling, grid_for
 
 
 class TileWriter:
@@ -47,6 +47,7 @@ class TileWriter:
         if tiling is not None:
             grid, owned = grid_for(tiling, stored.geometry)
             self._blend = Blend(blend, grid, stored.metadata.dtype)
+            grid.check_size(MAX_TILES)
             self._added = np.zeros(grid.counts, bool)
         elif blend != "crop":
             raise ArgumentError(f"blend={blend!r} needs a tiling, to know which tiles overlap.")
@@ -79,7 +80,7 @@ class TileWriter:
         values = cast(values, self._stored.metadata.dtype)
         if values.shape != shape or len(shape) < len(cells):
             values = broadcast(values, shape).reshape(box_shape(cells))
-        self._write(Piece(cells, values))
+        self._write(Patch(cells, values))
 
     def add(self, tile: Tile, values: Any) -> None:
         """Write a tile of the tiling, given with its overlap."""
@@ -108,7 +109,7 @@ class TileWriter:
                     f"starting with {first}. The shards that they touch were left as they were."
                 )
 
-    def _write(self, piece: Piece, tile: Tile | None = None) -> None:
+    def _write(self, piece: Patch, tile: Tile | None = None) -> None:
         if os.getpid() != self._process:
             raise ArgumentError("A TileWriter serves one process. Open one in each.")
         with self._idle:

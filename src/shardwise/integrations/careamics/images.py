@@ -19,7 +19,7 @@ from shardwise.stores.base import Store
 
 
 @dataclass(frozen=True, eq=False)
-class Image:
+class InputImage:
     path: str  # Below the source, which is "".
     array: Array
     names: Names
@@ -31,7 +31,7 @@ class Image:
 
 @dataclass(frozen=True)
 class Images:
-    images: list[Image]
+    images: list[InputImage]
     groups: dict[str, Document]  # The attributes that each needs if it holds only the images.
     places: tuple[Store, ...]
 
@@ -40,7 +40,7 @@ def find_images(source: Any, storage_options: StorageOptions = None) -> Images:
     """In OME-Zarr, the largest level of each image, without labels. Elsewhere, every array."""
     node = open_node(source, storage_options=storage_options)
     if isinstance(node, Array):  # It may lie where nothing can be listed.
-        return Images([Image("", node, node.dimension_names)], {}, (store_of(node),))
+        return Images([InputImage("", node, node.dimension_names)], {}, (store_of(node),))
     dataset = open_hierarchy(store_of(node))
     is_ome = any(map(ome.multiscales_of, dataset.groups.values()))
     paths = _largest_levels(dataset) if is_ome else list(dataset.arrays)
@@ -50,7 +50,7 @@ def find_images(source: Any, storage_options: StorageOptions = None) -> Images:
     for path in paths:
         found = dataset.arrays[path]
         assert isinstance(found.cells, Array)
-        images.append(Image(path, found.cells, found.dimension_names))
+        images.append(InputImage(path, found.cells, found.dimension_names))
         while path:
             path = dirname(path)
             groups[path] = _with_one_level(dataset.groups[path])

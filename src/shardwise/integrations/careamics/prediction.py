@@ -10,13 +10,17 @@ from shardwise.errors import ArgumentError
 from shardwise.format.axes import PerAxis, per_axis
 from shardwise.format.geometry import Shape
 from shardwise.group import Group
-from shardwise.integrations.careamics.images import Image
+from shardwise.integrations.careamics.images import InputImage
 from shardwise.integrations.careamics.stacks import ImageStack
 from shardwise.integrations.careamics.writer import PredictionWriter
 from shardwise.layout.choose import Chunks, Shards
 from shardwise.opening import open as open_node
 from shardwise.stores import StorageOptions
 from shardwise.text import Size
+
+
+class _OwningWriter(PredictionWriter):
+    _rivals = "refuse"
 
 
 def predict(
@@ -42,7 +46,7 @@ def predict(
     CAREamics' letters, and by default follow from the dimension names or the model's own.
     """
     config = careamist.config.data_config
-    writer = PredictionWriter(
+    writer = _OwningWriter(
         source,
         target,
         chunks=chunks,
@@ -74,6 +78,9 @@ def predict(
             in_memory=False,
             loading=ImageStackLoading(lambda source, axes: source),
         )
+    except BaseException as error:
+        writer.on_exception(None, None, error)  # Lightning does not call it for every failure.
+        raise
     finally:
         careamist.trainer.callbacks.remove(writer)
         careamist.prediction_writer = theirs
@@ -95,7 +102,7 @@ def _output_axes(axes: str, model_input: str, model_output: str | None) -> str |
     return "C" * adds_channels + axes
 
 
-def _common_axes(images: list[Image], model: str) -> str:
+def _common_axes(images: list[InputImage], model: str) -> str:
     # A plate may have one field with a single plane, where the others have a stack.
     lengths = map(max, zip(*(image.array.shape for image in images), strict=False))
     first = images[0]

@@ -10,14 +10,14 @@ from careamics.utils.reshape_array import AxesTransform, get_patch_slices, resha
 from numpy.typing import NDArray
 
 from shardwise.errors import ArgumentError
-from shardwise.integrations.careamics.images import Image, find_images
+from shardwise.integrations.careamics.images import InputImage, find_images
 from shardwise.stores import StorageOptions
 
 
 class ImageStack(ZarrImageStack):  # type: ignore[misc]
     """Only for this base class do regions carry chunks and shards. None of its code runs."""
 
-    def __init__(self, image: Image, axes: str) -> None:
+    def __init__(self, image: InputImage, axes: str) -> None:
         if len(axes) != image.array.ndim:
             raise ArgumentError(
                 f"The axes {axes!r} do not fit {image.location}, of shape {image.array.shape}."

@@ -1,5 +1,6 @@
 """Stitch CAREamics' tiles into sharded arrays."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +9,16 @@ from careamics.dataset.image_region_data import ImageRegionData
 from careamics.lightning.callbacks import PredictionWriterCallback
 from careamics.utils.reshape_array import RestoredAxesTransform
 
-from shardwise.array import Array
+from shardwise.array import Array, stored_of
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError
-from shardwise.format.documents import group_document
-from shardwise.integrations.careamics.images import Image, find_images
-from shardwise.jobs.old import Job, Journal
-from shardwise.jobs.target import check_apart
+from shardwise.format.documents import V3_KEY, dump_document, group_document
+from shardwise.integrations.careamics.images import InputImage, find_images
+from shardwise.jobs.journal import Rivals
+from shardwise.jobs.runner import Job
+from shardwise.jobs.source import Source
+from shardwise.jobs.target import Target, check_apart
 from shardwise.layout.choose import Chunks, Shards
-from shardwise.nodes.documents import publish_node
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access
 from shardwise.text import Size, parse_size
@@ -30,6 +32,9 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
     `target` gets a float32 array at the path of each image in `source`, and the groups above them.
     It opens once all is written.
     """
+
+    # It takes no lock, which one that its user abandons would keep.
+    _rivals: Rivals = "share"
 
     def __init__(
         self,
@@ -52,20 +57,23 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
         check_apart(self._store, self._source.places)
         self._layout = chunks, shards
         self._job = Job(parse_size(memory, "memory"), overwrite=overwrite)
-        self._claimed = False
-        self._outputs: dict[Image, StoredArray] = {}
-        self._writers: dict[Image, TileWriter] = {}
-        self._lacking: dict[Image, int] = {}  # In tiles.
+        self._target: Target | None = None
+        self._claim: ExitStack | None = None
+        self._outputs: dict[InputImage, StoredArray] = {}
+        self._writers: dict[InputImage, TileWriter] = {}
+        self._lacking: dict[InputImage, int] = {}  # In tiles.
         self._trainer: Any = None
 
     @property
-    def images(self) -> list[Image]:
+    def images(self) -> list[InputImage]:
         return self._source.images
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "predict" and trainer.world_size > 1:
-            self._trainer, self._claimed = trainer, not trainer.is_global_zero
-            self._claim()
+            self._trainer = trainer
+            self._place()  # Every process sees the target as it was before the first one claims it.
+            trainer.strategy.barrier()
+            self._take_place()
             trainer.strategy.barrier()
 
     def set_source_base(self, source_base: Path | None) -> None:
@@ -75,7 +83,7 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
         """Take decollated tiles of any images. `dirpath` is not used."""
         images = [self._image_of(region) for region in predictions]
         for image in self._writers.keys() - images:  # So that `memory` holds for a whole plate.
-            self._writers.pop(image).close()
+            self._close(image)
         for image, region in zip(images, predictions, strict=True):
             self._write(image, region)
         if not self._trainer and not self._unfinished():
@@ -84,7 +92,7 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
     def on_predict_end(self, trainer: Any, pl_module: Any) -> None:
         """Among several processes none sees all tiles, so they finish together."""
         while self._writers:
-            self._writers.popitem()[1].close()
+            self._close(next(iter(self._writers)))
         if self._trainer:
             self._publish()
         elif image := self._unfinished():
@@ -96,8 +104,14 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         while self._writers:
             self._writers.popitem()[1].__exit__(type(exception))
+        if self._claim:
+            self._claim.__exit__(type(exception), exception, exception.__traceback__)
 
-    def _image_of(self, region: ImageRegionData) -> Image:
+    def _close(self, image: InputImage) -> None:
+        Source.unlisted(stored_of(image.array)).check()
+        self._writers.pop(image).close()
+
+    def _image_of(self, region: ImageRegionData) -> InputImage:
         if "total_tiles" not in region.region_spec:
             raise ArgumentError("PredictionWriter needs a prediction in tiles: give a tile size.")
         # CAREamics' own Zarr stacks give a file URI.
@@ -105,7 +119,7 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
             raise ArgumentError(f"{region.source} is no image of {self._source.places[0]}.")
         return image
 
-    def _write(self, image: Image, region: ImageRegionData) -> None:
+    def _write(self, image: InputImage, region: ImageRegionData) -> None:
         spec = region.region_spec
         kept = (
             slice(a, a + n) for a, n in zip(spec["crop_coords"], spec["crop_size"], strict=True)
@@ -117,7 +131,7 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
         if image not in self._outputs:
             self._outputs[image] = self._output(image, region, axes)
             self._lacking[image] = spec["total_tiles"]
-            self._claim()
+            self._take_place()
         if not self._lacking[image]:
             raise ArgumentError(f"{image.location} was predicted twice. Make a new writer.")
         if image not in self._writers:
@@ -126,10 +140,10 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
         self._writers[image][box] = axes.restore(crop)
         self._lacking[image] -= 1
         if not self._lacking[image]:
-            self._writers.pop(image).close()
+            self._close(image)
 
     def _output(
-        self, image: Image, region: ImageRegionData, axes: RestoredAxesTransform
+        self, image: InputImage, region: ImageRegionData, axes: RestoredAxesTransform
     ) -> StoredArray:
         shape = axes.restored_array_shape
         names = dict(zip(region.axes, image.names or region.axes.lower(), strict=True))
@@ -137,7 +151,7 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
             self._fit_groups(image, region)
         chunks, shards = (region.additional_metadata.get(key) for key in ("chunks", "shards"))
         return output_array(
-            self._store.child(image.path) if image.path else self._store,
+            self._place().work.child(image.path),
             shape,
             np.dtype(np.float32),
             [names.get(axis, axis.lower()) for axis in region.target_axes],
@@ -146,7 +160,7 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
             "auto",
         )
 
-    def _fit_groups(self, image: Image, region: ImageRegionData) -> None:
+    def _fit_groups(self, image: InputImage, region: ImageRegionData) -> None:
         """The result has other channels than the image, so their colours and names do not apply."""
         for path, attributes in self._source.groups.items():
             keys = attributes.get("ome", {})
@@ -158,24 +172,31 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
                         f"{region.target_axes}. Predict the array itself rather than its group."
                     )
 
-    def _claim(self) -> None:
-        """As late as can be, so that a model that cannot run does not cost the old target."""
-        if not self._claimed:
-            self._job.begin(self._store, {})
-            self._claimed = True
+    def _place(self) -> Target:
+        self._target = self._target or Target(self._store, self._job, rivals=self._rivals)
+        return self._target
 
-    def _unfinished(self) -> Image | None:
+    def _take_place(self) -> None:
+        """As late as can be, so that a model that cannot run does not cost the old target."""
+        if self._claim is None and (not self._trainer or self._trainer.is_global_zero):
+            claim = ExitStack()
+            claim.enter_context(self._place().claim())
+            self._claim = claim
+
+    def _unfinished(self) -> InputImage | None:
         return next((i for i in self._source.images if self._lacking.get(i, 1)), None)
 
     def _publish(self) -> None:
         barrier = self._trainer.strategy.barrier if self._trainer else lambda: None
+        documents = {image.path: out.metadata.document for image, out in self._outputs.items()}
+        groups = {path: group_document(keys) for path, keys in self._source.groups.items()}
         barrier()
-        for output in self._outputs.values():
-            publish_node(output.store, output.metadata.document)
-        barrier()
-        if not self._trainer or self._trainer.is_global_zero:
-            for path, attributes in sorted(self._source.groups.items(), reverse=True):
-                store = self._store.child(path) if path else self._store
-                publish_node(store, group_document(attributes))
-            Journal(self._store, {}).delete()
+        if self._trainer and groups:  # Each process knows only the arrays that it had tiles of.
+            for path, document in documents.items():
+                self._place().work.child(path).put(V3_KEY, [dump_document(document)])
+            barrier()
+        if self._claim:
+            with self._claim:
+                self._place().publish(groups | documents)
+            self._claim = None
         barrier()

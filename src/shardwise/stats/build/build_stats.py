@@ -13,14 +13,14 @@ from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, ExistsError
 from shardwise.format.axes import Axis, PerAxis, per_axis
 from shardwise.format.cf import decoding_of
-from shardwise.format.documents import Document, dump_document
+from shardwise.format.documents import Document
 from shardwise.format.geometry import whole_box
-from shardwise.jobs.old import Job
-from shardwise.jobs.target import check_apart
-from shardwise.nodes.documents import find_node, read_document
+from shardwise.jobs.runner import Job
+from shardwise.jobs.source import Source
+from shardwise.jobs.target import Target, check_apart
+from shardwise.nodes.documents import find_node
 from shardwise.opening import open_array
 from shardwise.stats.build.fill_nodes import count_workers, fill_nodes
-from shardwise.stats.build.writer_lock import turn_to_build
 from shardwise.stats.format.block_sizes import with_blocks, with_tiles
 from shardwise.stats.format.manifest import KEEPABLE, KEY, AxisSet, Manifest, describe
 from shardwise.stats.format.shard_versions import UNKNOWN, current_versions
@@ -39,12 +39,10 @@ from shardwise.stats.query.stats import Stats
 from shardwise.stats.reductions import Weights, parse_weights
 from shardwise.stats.zep5 import write
 from shardwise.stores import StorageOptions, open_store
-from shardwise.stores.base import Access, Store
+from shardwise.stores.base import Access
 from shardwise.text import Size, parse_size
 
 _MAX_BLOCK = 1 << 48
-# Lies beside the journal until the build has finished.
-_TILING_KEY = ".shardwise-tiling.json"
 
 
 def build_stats(
@@ -86,45 +84,36 @@ def build_stats(
     job = Job(parse_size(memory, "memory"), scheduler, resume, overwrite, progress)
     factors = parse_weights(weights, data.geometry.shape, data.metadata.dimension_names)
     manifest = design(data, over, factors, keep, block, zep5, job.memory)
-    if resume:
-        manifest = _with_earlier_tile(manifest, store)
     count_workers(data, manifest, job.memory)
+    target = Target(store, job)
     if zep5:
         write.check_room(data, store, job)
-    with turn_to_build(store):
-        document = _build(data, store, manifest, factors, job)
+    document = _build(data, target, manifest, factors, job)
     return Stats(TreeSnapshot(data, store, document), check=True)
 
 
-def _with_earlier_tile(manifest: Manifest, store: Store) -> Manifest:
-    """Tiles suit the cores and memory that a build began with, and it may go on with others."""
-    found = read_document(store, _TILING_KEY)
-    if found and found[0]["block"] == list(manifest.block):
-        return replace(manifest, tile=tuple(found[0]["tile"]))
-    return manifest
-
-
 def _build(
-    data: StoredArray, store: Store, manifest: Manifest, factors: Weights, job: Job
+    data: StoredArray, target: Target, manifest: Manifest, factors: Weights, job: Job
 ) -> Document:
     versions = current_versions(data)
+    content = None if UNKNOWN in versions else xxhash.xxh3_64_hexdigest(versions.tobytes())
     digests = [xxhash.xxh3_64_hexdigest(factor.data) for factor in factors.factors.values()]
-    content = xxhash.xxh3_64_hexdigest(versions.tobytes())
-    journal = job.begin(store, asdict(manifest) | {"weight values": digests, "data": content})
-    store.put(_TILING_KEY, [dump_document({"block": manifest.block, "tile": manifest.tile})])
-    group = StatsGroup(store, replace(manifest, revision=uuid.uuid4().hex))
-    group.write_weights(factors)
-    fill_nodes(data, group, [whole_box(manifest.shape)], job, journal, hashing=True)
-    # Of a shard that changed meanwhile, the hash and the sums may be of different versions.
-    changed = versions != current_versions(data)
-    write_all(group.versions, np.where(changed, UNKNOWN, versions))
-    if changed.any():
-        write_all(group.hashes, np.where(changed, UNKNOWN, read_all(group.hashes)))
-    if manifest.zep5:
-        write.write_accumulations(data, group, job.memory)
-    group.publish()
-    store.put(_TILING_KEY, None)
-    journal.delete()
+    settings = asdict(replace(manifest, tile=())) | {"weight values": digests}
+    with target.claim(settings, [Source(data.store, None, content)]) as journal:
+        # Tiles suit the cores and memory that a build began with, and it may go on with others.
+        tile = tuple(journal.notes.setdefault("tile", manifest.tile))
+        journal.save()
+        group = StatsGroup(target.work, replace(manifest, tile=tile, revision=uuid.uuid4().hex))
+        group.write_weights(factors)
+        fill_nodes(data, group, [whole_box(manifest.shape)], job, journal, hashing=True)
+        # Of a shard that changed meanwhile, the hash and the sums may be of different versions.
+        changed = versions != current_versions(data)
+        write_all(group.versions, np.where(changed, UNKNOWN, versions))
+        if changed.any():
+            write_all(group.hashes, np.where(changed, UNKNOWN, read_all(group.hashes)))
+        if manifest.zep5:
+            write.write_accumulations(data, group, job.memory)
+        target.publish(group.documents())
     return group.manifest.document()
 
 

@@ -16,7 +16,10 @@ from shardwise.format.geometry import (
     intersect,
     whole_box,
 )
-from shardwise.jobs.old import Job, Journal
+from shardwise.jobs.journal import Journal
+from shardwise.jobs.runner import Job
+from shardwise.jobs.shard_log import ShardLog
+from shardwise.jobs.source import Source
 from shardwise.kernel import thread_count
 from shardwise.stats.build.summarise_blocks import blocks_of, cells_of, fill_leaves
 from shardwise.stats.format.block_sizes import tile_node_bytes
@@ -63,7 +66,8 @@ def fill_nodes(
 
     def run(stage: str, fill: Callable[[Box], None], boxes: Iterable[Box], unit: Shape) -> None:
         shares = _by_block(boxes, unit)
-        job.run(journal, stage, lambda n: list(map(fill, shares[n])), len(shares), workers)
+        task = functools.partial(_fill_share, stage, fill, shares, Source.unlisted(data))
+        job.run(journal, task, len(shares), workers, stage)
 
     whole = whole_box(manifest.shape)
     widened = (cells_of(blocks_of(box, manifest.block), manifest.block) for box in boxes)
@@ -77,6 +81,19 @@ def fill_nodes(
         changed = (intersect(blocks_of(box, size), nodes) for box in boxes)
         fill = functools.partial(_fill_level, group, level)
         run(f"Merging {level.name}", fill, changed, group.nodes(level).geometry.shards[1:])
+
+
+def _fill_share(
+    stage: str,
+    fill: Callable[[Box], None],
+    shares: list[list[Box]],
+    source: Source,
+    number: int,
+    log: ShardLog,
+) -> None:
+    for share in log.pending(stage, [number], source):
+        for box in shares[share]:
+            fill(box)
 
 
 def _by_block(boxes: Iterable[Box], block: Shape) -> list[list[Box]]:

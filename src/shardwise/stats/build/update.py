@@ -8,13 +8,12 @@ from numpy.typing import NDArray
 
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.geometry import Box, Shape, whole_box
-from shardwise.jobs.old import Job, Journal
-from shardwise.jobs.runner import progress_bar
+from shardwise.jobs.journal import Journal
+from shardwise.jobs.runner import Job, progress_bar
 from shardwise.kernel import thread_count
 from shardwise.nodes.documents import publish_node
 from shardwise.stats.build.fill_nodes import count_workers, fill_nodes
 from shardwise.stats.build.summarise_blocks import blocks_of, cells_of
-from shardwise.stats.build.writer_lock import turn_to_update
 from shardwise.stats.format.shard_versions import (
     ABSENT,
     UNKNOWN,
@@ -27,7 +26,6 @@ from shardwise.stats.format.stats_group import StatsGroup, origin_of, read_all, 
 from shardwise.stats.query.snapshot import TreeSnapshot, added_boxes
 from shardwise.stats.regions import boxes_of
 from shardwise.stats.zep5 import write as zep5_writing
-from shardwise.stores.base import Store
 from shardwise.threads import run_all
 
 
@@ -44,13 +42,16 @@ class Update:
 
 def update(snapshot: TreeSnapshot, job: Job) -> Update:
     store = writable(snapshot.store, replace(snapshot.store.access, write=True))
-    with turn_to_update(store):
-        return _catch_up(snapshot.renewed(), store, job)
+    # One writer at a time: a slower one would put its older sums under the newer one's records.
+    with Journal(store, rivals="wait", is_atomic=True) as journal:
+        snapshot = snapshot.renewed()
+        journal.start()
+        return _catch_up(snapshot, journal, job)
 
 
-def _catch_up(snapshot: TreeSnapshot, store: Store, job: Job) -> Update:
+def _catch_up(snapshot: TreeSnapshot, journal: Journal, job: Job) -> Update:
     """At every step, what is stored gives right answers and lets a later update finish."""
-    data, old = snapshot.data, snapshot.group
+    data, old, store = snapshot.data, snapshot.group, journal.store
     shape, grid = data.geometry.shape, data.geometry.shard_grid
     before = old.manifest
     now = replace(before, shape=shape, decoding=snapshot.decoding, origin=origin_of(data.store))
@@ -68,7 +69,6 @@ def _catch_up(snapshot: TreeSnapshot, store: Store, job: Job) -> Update:
     ends = _moved_ends(before.shape, shape, before.block)
     boxes += [*ends, *added_boxes(before.shape, shape)]
 
-    journal = Journal(store, {})
     group = StatsGroup(store, replace(now, revision=uuid.uuid4().hex))
     if boxes:
         # Queries keep away from the nodes that are about to change.
@@ -82,11 +82,12 @@ def _catch_up(snapshot: TreeSnapshot, store: Store, job: Job) -> Update:
         fill_nodes(data, group, boxes, job, journal, hashing=False)
         if now.zep5:
             zep5_writing.write_accumulations(data, group, job.memory)
-    group.publish()
+    journal.settle()
+    for path, document in group.documents().items():  # The group's own comes last.
+        publish_node(store.child(path), document)
     settled = versions == current_versions(data)
     write_all(group.hashes, np.where(settled, hashes, UNKNOWN))
     write_all(group.versions, np.where(settled, versions, UNKNOWN))
-    journal.delete()
     return Update(int(suspect.sum()), int(changed.sum()))
 
 

@@ -102,12 +102,12 @@ class StatsGroup:
             write_all(stored, values)
             publish_node(stored.store, stored.metadata.document)
 
-    def publish(self) -> None:
-        """Store every document, the group's last."""
-        levels = map(self.nodes, self.manifest.all_levels())
-        for stored in [*levels, self.versions, self.hashes]:
-            publish_node(stored.store, stored.metadata.document)
-        publish_node(self.store, self.manifest.document())
+    def documents(self) -> dict[str, Document]:
+        """By path, those of the group and of all its arrays but the weights."""
+        arrays = {level.name: self.nodes(level) for level in self.manifest.all_levels()}
+        arrays |= {"versions": self.versions, "hashes": self.hashes}
+        members = {name: stored.metadata.document for name, stored in arrays.items()}
+        return members | {"": self.manifest.document()}
 
     def _array(
         self, name: str, shape: Shape, dtype: Any, layout: tuple[Shape, Shape] | None = None

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from shardwise.errors import ArgumentError, CorruptDataError, ReadOnlyError, StoreError
 from shardwise.format.selection import Indices
-from shardwise.jobs.old import Job
+from shardwise.jobs.runner import Job
 from shardwise.kernel import thread_count
 from shardwise.stats.build.update import Update, update
 from shardwise.stats.query.arguments import Axes, Bins, Question, ask

@@ -9,12 +9,12 @@ from shardwise.engine.requests import box_request
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import write
 from shardwise.errors import ArgumentError, ExistsError
-from shardwise.format.documents import group_document
+from shardwise.format.documents import Document, group_document
 from shardwise.format.geometry import Box, Shape, box_shape, split_box, whole_box
 from shardwise.format.metadata import new_array
-from shardwise.jobs.old import Job
-from shardwise.jobs.target import check_apart, clear_node, holds_node
-from shardwise.nodes.documents import JOURNAL_KEY, find_node, publish_node
+from shardwise.jobs.runner import Job
+from shardwise.jobs.target import Target
+from shardwise.nodes.documents import find_node
 from shardwise.stats.format.manifest import AxisSet, lowest
 from shardwise.stats.format.stats_group import StatsGroup, name_of
 from shardwise.stats.query.node_tree import Tree
@@ -32,10 +32,8 @@ def check_room(data: StoredArray, stats: Store, job: Job) -> None:
     names = data.metadata.dimension_names or [None]
     if None in names or len(set(names)) < len(names):
         raise ArgumentError(f"ZEP 5 needs a distinct name for each dimension of {data.store}.")
-    store = _place(data, stats)
-    check_apart(store, [data.store, stats])
-    if holds_node(store) and not (job.overwrite or job.resume):
-        raise ExistsError(f"{store} already exists. To replace it, use overwrite.")
+    replaces = Job(overwrite=job.overwrite or bool(job.resume))
+    Target(_place(data, stats), replaces, [data.store, stats])
 
 
 def _place(data: StoredArray, stats: Store) -> Store:
@@ -49,26 +47,26 @@ def _place(data: StoredArray, stats: Store) -> Store:
 
 def write_accumulations(data: StoredArray, group: StatsGroup, memory: int) -> None:
     """One change moves all later running sums, so the group is always written afresh."""
-    store, names = _place(data, group.store), data.metadata.dimension_names or ()
-    if holds_node(store):
-        clear_node(store)
-    store.put(JOURNAL_KEY, [b"{}"])
+    target = Target(_place(data, group.store), Job(overwrite=True))
+    names = data.metadata.dimension_names or ()
     listing: dict[Any, Any] = {}
-    for axes in group.manifest.sets:
-        branch = listing
-        for axis in axes:
-            branch = branch.setdefault(names[axis], {})
-        fields = {zep5.UNWEIGHTED_SUMS: PLAIN.total, zep5.WEIGHTS: PLAIN.mass}
-        if group.manifest.weights:
-            fields |= {zep5.WEIGHTED_SUMS: WEIGHTED.total, zep5.WEIGHTS: WEIGHTED.mass}
-        for key, field in fields.items():
-            branch[key] = f"{field}_over_{'_'.join(map(str, axes))}"
-            _write_sums(data, Tree(group, axes), field, store.child(branch[key]), memory)
-    publish_node(store, group_document({zep5.KEY: listing}))
-    store.put(JOURNAL_KEY, None)
+    arrays = {}
+    with target.claim():
+        for axes in group.manifest.sets:
+            branch = listing
+            for axis in axes:
+                branch = branch.setdefault(names[axis], {})
+            fields = {zep5.UNWEIGHTED_SUMS: PLAIN.total, zep5.WEIGHTS: PLAIN.mass}
+            if group.manifest.weights:
+                fields |= {zep5.WEIGHTED_SUMS: WEIGHTED.total, zep5.WEIGHTS: WEIGHTED.mass}
+            for key, field in fields.items():
+                branch[key] = name = f"{field}_over_{'_'.join(map(str, axes))}"
+                store = target.work.child(name)
+                arrays[name] = _write_sums(data, Tree(group, axes), field, store, memory)
+        target.publish(arrays | {"": group_document({zep5.KEY: listing})})
 
 
-def _write_sums(data: StoredArray, tree: Tree, field: str, store: Store, memory: int) -> None:
+def _write_sums(data: StoredArray, tree: Tree, field: str, store: Store, memory: int) -> Document:
     manifest, shards = tree.group.manifest, data.geometry.shards
     steps = [
         math.lcm(size, shards[axis]) if axis in tree.axes else 0
@@ -89,7 +87,7 @@ def _write_sums(data: StoredArray, tree: Tree, field: str, store: Store, memory:
     for box in split_box(whole_box(shape), target.geometry.shards):
         blocks = [step // size for step, size in zip(steps, manifest.block, strict=True)]
         write(target, box_request(box), _running_sums(tree, field, box, blocks))
-    publish_node(store, metadata.document)
+    return metadata.document
 
 
 def _layout(shape: Shape, axes: AxisSet, cells: int) -> tuple[Shape, Shape]:

@@ -1,6 +1,8 @@
 """Every call to obstore. Arguments, results and errors pickle, so a helper process can serve."""
 
+import contextvars
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -90,7 +92,7 @@ class Client:
 
         def watched() -> Iterator[Any]:
             try:
-                yield from pieces
+                yield from _made_elsewhere(pieces) if multipart else pieces
             except BaseException as error:
                 failures.append(error)
                 raise
@@ -192,3 +194,11 @@ def _slice_of(blocks: Iterator[bytes], first: int, last: int) -> memoryview:
         kept += block[max(0, first - at) : last - at]
         at += len(block)
     return memoryview(kept)
+
+
+def _made_elsewhere(pieces: Iterable[Any]) -> Iterator[Any]:
+    """obstore asks for pieces within its runtime, where making one must not need a request."""
+    take = partial(contextvars.copy_context().run, next, iter(pieces), None)
+    with ThreadPoolExecutor(1, thread_name_prefix="shardwise") as pool:
+        while (piece := pool.submit(take).result()) is not None:
+            yield piece
