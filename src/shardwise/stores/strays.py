@@ -13,7 +13,7 @@ _DELETED_WHILE_OPEN = re.compile(r"\.(nfs|fuse_hidden)[0-9a-f]{4,}")
 
 def is_temporary(key: str) -> bool:
     """Whether a writer that is at work, or one that died, made this file."""
-    return key.endswith((LOCK_SUFFIX, TEMPORARY_SUFFIX))
+    return key.endswith((LOCK_SUFFIX, TEMPORARY_SUFFIX, REPLACEMENT_SUFFIX))
 
 
 def is_deleted(key: str) -> bool:
@@ -24,5 +24,4 @@ def is_deleted(key: str) -> bool:
 def is_stray(key: str) -> bool:
     """Whether a file is a writer's temporary one, or was left by a file browser or server."""
     name = key.rpartition("/")[2].lower()
-    is_ours = is_temporary(name) or name.endswith(REPLACEMENT_SUFFIX)
-    return is_ours or name in _DESKTOP_FILES or name.startswith("._") or is_deleted(name)
+    return is_temporary(name) or name in _DESKTOP_FILES or name.startswith("._") or is_deleted(name)

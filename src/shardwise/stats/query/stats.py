@@ -167,7 +167,7 @@ class Stats:
             snapshot = self._current()
             try:
                 result, stale_shards = compute(snapshot)
-            except CorruptDataError:
+            except (CorruptDataError, StoreError):
                 if self._check and not snapshot.is_current():
                     continue
                 raise

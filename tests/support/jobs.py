@@ -1,0 +1,204 @@
+"""Every job, in the form that the tests of their contract take. A new job joins `JOBS`."""
+
+import shutil
+import threading
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import dask
+import numpy as np
+import xarray as xr
+from numpy.testing import assert_array_equal
+
+import shardwise as sw
+from shardwise.stores.local.store import LocalStore
+from shardwise.stores.remote.store import RemoteStore
+
+VALUES = 4 * np.arange(1, 8 * 8 + 1, dtype="u2").reshape(8, 8)
+LAYOUT = {"chunks": (2, 4), "shards": (2, 8)}
+
+
+@dataclass
+class Scene:
+    """A source, which lies in a group, and a place for the target."""
+
+    root: str
+    s3: object = None
+    client: object = None
+    layout: dict = field(default_factory=LAYOUT.copy)
+
+    def __post_init__(self):
+        self.image, self.target = f"{self.root}/image", f"{self.root}/target"
+        self.path = f"{self.image}/0"
+        self.options = {"storage_options": self.s3.options} if self.s3 else {}
+
+    def create(self, values=VALUES):
+        group = sw.create_group(self.image, fsync=False, **self.options)
+        group.create_array("0", data=values, dimension_names=("y", "x"), **self.layout)
+        return self
+
+    def open(self, location, mode="r"):
+        return sw.open(location, mode, **self.options)
+
+    @property
+    def source(self):
+        return self.open(self.path)
+
+    def change_source(self, values):
+        self.open(self.path, "r+")[...] = values
+
+    def remove_source(self):
+        if not self.s3:
+            shutil.rmtree(self.path)
+            return
+        self.s3.obstore().delete([key for key in self.s3.keys() if key.startswith("image/0/")])  # noqa: SIM118
+
+
+@dataclass(frozen=True)
+class JobCase:
+    call: Callable  # Of a scene and keyword arguments.
+    takes: str  # Which of the arguments that the contract speaks of. "dask" is a graph as source.
+    read: Callable = lambda s: s.open(s.target)[...]
+    expected: Callable = lambda values: values
+    prepare: Callable = lambda s: None
+    stays_readable: bool = False
+    waits_on_files: bool = False
+
+    def run(self, scene, **arguments):
+        if "scheduler" in self.takes:
+            arguments = {"scheduler": scene.client} | arguments
+        if not self.stays_readable:
+            arguments |= {"fsync": False} | scene.options
+        with dask.config.set(scheduler=scene.client or dask.config.get("scheduler", "threads")):
+            self.call(scene, **arguments)
+
+    def check(self, scene, values=VALUES):
+        assert_array_equal(self.read(scene), self.expected(values))
+
+    def given(self, *names):
+        """Those of these flags that the job takes, set."""
+        return {name: True for name in names if name in self.takes}
+
+
+def _dataset(scene):
+    return xr.Dataset({"v": (("y", "x"), sw.to_dask(scene.source))})
+
+
+def _stats(scene):
+    return sw.open_stats(scene.source, location=scene.target, **scene.options)
+
+
+def _stale_stats(scene):
+    values = scene.source[...]
+    scene.change_source(values + 1)
+    JOBS["build_stats"].run(scene, scheduler=None)
+    scene.change_source(values)
+
+
+def _sums(scene):
+    return _stats(scene).sum(axis=0)
+
+
+def _column_sums(values):
+    return values.sum(axis=0)
+
+
+def _halved(values):
+    return values.reshape(len(values) // 2, 2, -1, 2).mean(axis=(1, 3))
+
+
+ALL = "memory overwrite resume scheduler"
+
+JOBS = {
+    "create_array": JobCase(
+        lambda s, **k: sw.create_array(s.target, data=s.source, **s.layout, **k), "overwrite"
+    ),
+    "create_array of Dask": JobCase(
+        lambda s, **k: sw.create_array(s.target, data=sw.to_dask(s.source), **s.layout, **k),
+        "overwrite dask",
+    ),
+    "write_dataset": JobCase(
+        lambda s, **k: sw.write_dataset(_dataset(s), s.target, **s.layout, **k),
+        "overwrite dask",
+        lambda s: s.open(s.target)["v"][...],
+    ),
+    "convert": JobCase(lambda s, **k: sw.convert(s.source, s.target, **s.layout, **k), ALL),
+    "build_pyramid": JobCase(
+        lambda s, **k: sw.build_pyramid(s.image, levels=3, **k),
+        ALL,
+        lambda s: s.open(s.image)["1"][...],
+        _halved,
+    ),
+    "pack": JobCase(
+        lambda s, **k: sw.pack(s.source, f"{s.target}.zip", **k),
+        "overwrite",
+        lambda s: s.open(f"{s.target}.zip")[...],
+    ),
+    "map_tiles": JobCase(
+        lambda s, **k: sw.map_tiles(
+            np.copy, s.source, s.target, tile=(s.layout["chunks"][0] // 2, None), **k
+        ),
+        ALL,
+    ),
+    "build_stats": JobCase(
+        lambda s, **k: sw.build_stats(
+            s.source, over=0, block=s.layout["shards"][0], location=s.target, **k
+        ),
+        ALL,
+        _sums,
+        _column_sums,
+    ),
+    "stats.update": JobCase(
+        lambda s, **k: _stats(s).update(**k),
+        "memory scheduler",
+        _sums,
+        _column_sums,
+        _stale_stats,
+        stays_readable=True,
+        waits_on_files=True,
+    ),
+}
+
+
+class Stopped(Exception):
+    pass
+
+
+@contextmanager
+def before_writes(monkeypatch, act, *, of="shards"):
+    """Call `act` with 0, 1, 2 and so on before each write of shards, or of a job's record.
+
+    Yields the writes that are under way. What `act` itself writes does not count.
+    """
+    numbers, under_way, acting = iter(range(10**9)), [], threading.local()
+
+    def counts(key):
+        if of == "shards":
+            return key.startswith("c/") or key.endswith(".zip")
+        return "job." in key
+
+    def watch(transaction):
+        @contextmanager
+        def watched(store, key):
+            if not counts(key) or getattr(acting, "now", False):
+                with transaction(store, key) as commit:
+                    yield commit
+                return
+            under_way.append(key)
+            try:
+                acting.now = True
+                act(next(numbers))
+                acting.now = False
+                with transaction(store, key) as commit:
+                    yield commit
+            finally:
+                acting.now = False
+                under_way.pop()
+
+        return watched
+
+    with monkeypatch.context() as patch:
+        for kind in (LocalStore, RemoteStore):
+            patch.setattr(kind, "transaction", watch(kind.transaction))
+        yield under_way
