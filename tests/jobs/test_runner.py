@@ -76,14 +76,15 @@ def test_a_second_ctrl_c_stops_the_waiting_and_says_so(journal, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(cluster, "_is_used", interrupt)
-    with (  # noqa: PT012
-        pytest.warns(UserWarning, match="Stopped waiting"),
-        pytest.raises(KeyboardInterrupt),
-        cluster.permitting(journal) as permit,
-    ):
-        threading.Thread(target=use, args=[permit]).start()
-        using.wait()
-        interrupt()
+
+    def job():
+        with cluster.permitting(journal) as permit:
+            threading.Thread(target=use, args=[permit]).start()
+            using.wait()
+            interrupt()
+
+    with pytest.warns(UserWarning, match="Stopped waiting"), pytest.raises(KeyboardInterrupt):
+        job()
     go_on.set()
 
 
