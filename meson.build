@@ -8,11 +8,25 @@ py = import('python').find_installation(pure: false)
 cc = meson.get_compiler('c')
 assert(host_machine.endian() == 'little', 'shardwise needs a little-endian machine')
 
-# C-Blosc2's static library, from its wheel, also holds zstd, LZ4 and zlib-ng.
-find = 'import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).submodule_search_locations[0])'
-blosc2 = run_command(py, '-c', find, 'blosc2', check: true).stdout().strip()
 numpy = run_command(py, '-c', 'import numpy; print(numpy.get_include())', check: true).stdout().strip()
-codecs = cc.find_library('blosc2', dirs: [blosc2 / 'lib', blosc2 / 'lib64'], static: true)
+
+if get_option('system_codecs')
+  zlib = dependency('zlib-ng', 'zlib')
+  codecs = declare_dependency(
+    compile_args: ['-DSW_SYSTEM_CODECS'] + (zlib.name() == 'zlib-ng' ? ['-DSW_ZLIB_NG'] : []),
+    dependencies: [
+      dependency('blosc2', version: '>=2.17'),
+      dependency('liblz4', version: '>=1.9.4'),
+      dependency('libzstd', version: '>=1.5.4'),
+      zlib,
+    ],
+  )
+else
+  # C-Blosc2's static library, from its wheel, also holds zstd, LZ4 and zlib-ng.
+  find = 'import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).submodule_search_locations[0])'
+  blosc2 = run_command(py, '-c', find, 'blosc2', check: true).stdout().strip()
+  codecs = cc.find_library('blosc2', dirs: [blosc2 / 'lib', blosc2 / 'lib64'], static: true)
+endif
 
 kernel = 'src/shardwise/kernel'
 settings = {
@@ -25,7 +39,7 @@ settings = {
 }
 
 sources = [kernel / '_chunks.pyx']
-foreach name : ['blosc', 'boxes', 'bytes', 'codec', 'pieces', 'pool', 'scratch', 'streams', 'transfer']
+foreach name : ['blosc', 'boxes', 'bytes', 'codec', 'content', 'pieces', 'pool', 'scratch', 'streams', 'transfer']
   sources += kernel / 'c' / name + '.c'
 endforeach
 py.extension_module('_chunks', sources, dependencies: [codecs, dependency('threads')], kwargs: settings)

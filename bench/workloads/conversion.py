@@ -100,7 +100,7 @@ def convert_group(folder, chunks):
     return Trial({name: Contender(run, clear) for name, run in runs.items()}, check)
 
 
-@workload("convert", first=1, goal=1.5)
+@workload("convert", first=1, goal=2)
 def convert(folder):
     yield convert_group(folder, (1, 1, 256, 256))
 

@@ -41,7 +41,7 @@ def batch(path, layout, crop):
     )
 
 
-@workload("planes", first=1.2, goal=2)
+@workload("planes", first=1.2, goal=3)
 def planes(folder):
     origins = np.outer(range(24), [1, 0, 0])
     yield one_by_one(folder, PLANES, PLANES.chunks, origins, integers=1)
@@ -57,17 +57,17 @@ def batch_2d(folder):
     yield batch(folder, IMAGES, CROP_2D)
 
 
-@workload("crop-3d", first=1.5, goal=2.5)
+@workload("crop-3d", first=1.5, goal=4)
 def crop_3d(folder):
     yield crops(folder, volume(32, "blosc-lz4"), CROP_3D, 60)
 
 
-@workload("batch-3d", first=1.3, goal=2)
+@workload("batch-3d", first=1.3, goal=1.8)
 def batch_3d(folder):
     yield batch(folder, volume(32, "blosc-zstd"), CROP_3D)
 
 
-@workload("batch-small", first=3, goal=5)
+@workload("batch-small", first=3, goal=8)
 def batch_small(folder):
     yield batch(folder, volume(16, "blosc-lz4"), CROP_3D)
 
@@ -89,7 +89,7 @@ def point(folder):
     yield trial
 
 
-@workload("read-all", first=1.1, goal=1.5)
+@workload("read-all", first=1.1, goal=1.8)
 def read_all(folder):
     layout = volume(64, "zstd")
     yield crops(folder, layout, layout.shape, 1)

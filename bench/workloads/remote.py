@@ -45,7 +45,7 @@ def remote_peers(url, boxes):
     return contenders | peers.with_tensorstore(url, peers.tensorstore_batches(boxes))
 
 
-@workload("remote-crops", first=1, goal=1.4)
+@workload("remote-crops", first=1, goal=2)
 def remote_crops(folder):
     origins = random_origins(IMAGES.shape, CROP_2D, 64)
     values, boxes = store(folder, IMAGES), boxes_at(origins, CROP_2D)

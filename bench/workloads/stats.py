@@ -74,7 +74,7 @@ def mean_map(values):
     return values.mean(axis=0, dtype=float)  # Land is NaN at every step.
 
 
-@workload("stats-map", first=25, goal=100)
+@workload("stats-map", first=25, goal=200)
 def stats_map(folder):
     values = temperatures(GRIDS.shape[0])
     stats = build(store_grids(folder, values))
@@ -83,7 +83,7 @@ def stats_map(folder):
         yield Trial({OURS: ours, **others}, checker(mean_map(values[STEPS])))
 
 
-@workload("stats-series", first=25, goal=100)
+@workload("stats-series", first=25, goal=300)
 def stats_series(folder):
     values = temperatures(GRIDS.shape[0])
     stats = build(store_grids(folder, values))

@@ -27,11 +27,11 @@ def write_everything(folder, layout):
     return writing(folder / "target", layout, values, writers)
 
 
-@workload("write-all", first=1, goal=1.5)
+@workload("write-all", first=1, goal=1.6)
 def write_all(folder):
     yield write_everything(folder, volume(32, "blosc-lz4"))
 
 
-@workload("write-planes", first=1, goal=1.3)
+@workload("write-planes", first=1, goal=2.5)
 def write_planes(folder):
     yield write_everything(folder, PLANES)

@@ -10,7 +10,7 @@ from shardwise.format.codecs import BLOSC_COMPRESSORS
 from shardwise.format.documents import Document, named, to_json
 from shardwise.format.dtypes import has_fixed_size
 
-# "auto", None, a name such as "blosc-zstd:5", a codec dict, a zarr-python codec, or a list.
+# "auto", "fast", None, a name such as "blosc-zstd:5", a codec dict, a zarr-python codec, or a list.
 Compressors = Any
 
 LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -19,11 +19,16 @@ CRC32C = {"name": "crc32c"}
 _DEFAULT_LEVELS = {"zstd": 3, "gzip": 5, "blosc-zstd": 1} | {
     f"blosc-{name}": 5 for name in BLOSC_COMPRESSORS if name != "zstd"
 }
+# docs/performance.md has the measurements behind these. Each is followed by a checksum.
+_PRESETS = {
+    "auto": "blosc-zstd",
+    "fast": {"name": "blosc", "configuration": {"cname": "lz4", "shuffle": "bitshuffle"}},
+}
 
 
 def chunk_codecs(compressors: Compressors, dtype: np.dtype[Any]) -> list[Document]:
-    if isinstance(compressors, str) and compressors.strip().lower() == "auto":
-        compressors = ["blosc-zstd" if has_fixed_size(dtype) else "zstd", "crc32c"]
+    if isinstance(compressors, str) and (preset := _PRESETS.get(compressors.strip().lower())):
+        compressors = [preset if has_fixed_size(dtype) else "zstd", CRC32C]
     elif isinstance(compressors, str):
         compressors = compressors.split(",")
     elif not isinstance(compressors, list | tuple):
@@ -88,6 +93,7 @@ def _from_text(text: str) -> Document | None:
 
 def _unknown(compressor: Any) -> ArgumentError:
     return ArgumentError(
-        f"compressors: {compressor!r} is not known. Give 'auto', 'none', 'crc32c', a Zarr v3 "
-        f"codec, or one of {', '.join(_DEFAULT_LEVELS)} with an optional level, as in 'zstd:5'."
+        f"compressors: {compressor!r} is not known. Give 'auto' or 'fast' alone; or 'none', "
+        f"'crc32c', a Zarr v3 codec, or one of {', '.join(_DEFAULT_LEVELS)} with an optional "
+        "level, as in 'zstd:5'."
     )

@@ -18,7 +18,7 @@ from shardwise.format.geometry import Box, Shape, ceil_div, grid_shape
 from shardwise.layout.choose import Layout, runners_up
 from shardwise.layout.read_patterns import Read
 
-_CODECS = ("blosc-lz4,crc32c", "blosc-zstd:5,crc32c", "zstd,crc32c")
+_CODECS = ("fast", "blosc-lz4,crc32c", "blosc-zstd:5,crc32c", "zstd,crc32c")
 _SAMPLE_BYTES = 32 << 20
 _MAX_DECODED_BYTES = 1 << 30  # Of the source, to take the sample.
 _ROUNDS = 7

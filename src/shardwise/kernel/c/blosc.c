@@ -19,6 +19,7 @@ typedef struct {
     int64_t length, size, typesize, blocksize, block_count;
     int flags, level;
     sw_method method;
+    bool by_content;
     const sw_span *wanted;
 } frame;
 
@@ -148,6 +149,8 @@ static frame new_frame(const sw_codec *codec, int64_t size) {
     /* Blosc's levels 1 to 9, in each compressor's own terms. */
     if (codec->method == SW_LZ4) frame.level = 10 - codec->level;
     if (codec->method == SW_ZSTD) frame.level = codec->level < 9 ? 2 * codec->level - 1 : 22;
+    /* Whoever names a block size gets zstd's own level 1. */
+    frame.by_content = codec->method == SW_ZSTD && codec->level == 1 && !codec->blocksize;
     int format = codec->method == SW_ZSTD   ? FORMAT_ZSTD
                  : codec->method == SW_ZLIB ? FORMAT_ZLIB
                                             : FORMAT_LZ4;
@@ -198,7 +201,9 @@ static int64_t encode_block(const frame *frame, int64_t block, uint8_t *to, bool
         int64_t worthwhile = stream_size - stream_size / 64 - 1;
         uint8_t *stream = to + written + 4;
         int64_t length = 0;
-        if (!*noisy || !looks_like_noise(frame, from, stream_size, stream))
+        if (frame->by_content)
+            length = sw_compress_by_content(from, stream_size, stream, worthwhile);
+        else if (!*noisy || !looks_like_noise(frame, from, stream_size, stream))
             length = sw_compress(frame->method, frame->level, false, from, stream_size, stream,
                                  worthwhile);
         if ((*noisy = !length)) memcpy(stream, from, length = stream_size);

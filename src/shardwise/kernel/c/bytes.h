@@ -14,6 +14,12 @@ static inline uint32_t sw_load32(const uint8_t *from) {
     return value;
 }
 
+static inline uint64_t sw_load64(const uint8_t *from) {
+    uint64_t value;
+    memcpy(&value, from, 8);
+    return value;
+}
+
 static inline void sw_store32(uint8_t *to, uint32_t value) { memcpy(to, &value, 4); }
 
 uint32_t sw_crc32c(const uint8_t *data, int64_t size);

@@ -1,11 +1,38 @@
-/* What we call in C-Blosc2's static library, whose wheel has no headers for the codecs inside. */
+/* The codec libraries: the system's, or those inside C-Blosc2's static library. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
 
+#ifdef SW_SYSTEM_CODECS
+#define ZSTD_STATIC_LINKING_ONLY
+#define ZSTD_DISABLE_DEPRECATE_WARNINGS
+#include <blosc2.h>
+#include <lz4.h>
+#include <lz4hc.h>
+#include <zstd.h>
+
+#ifdef SW_ZLIB_NG
+#include <zlib-ng.h>
+#else
+#define ZLIB_CONST
+#include <zlib.h>
+#define zng_stream z_stream
+#define zng_inflateInit2 inflateInit2
+#define zng_inflateReset inflateReset
+#define zng_inflate inflate
+#define zng_inflateEnd inflateEnd
+#define zng_deflateInit2 deflateInit2
+#define zng_deflateReset deflateReset
+#define zng_deflate deflate
+#define zng_deflateEnd deflateEnd
+#endif
+
+#else /* The blosc2 wheel has no headers for the codecs inside, so here is what we call. */
 typedef struct ZSTD_CCtx_s ZSTD_CCtx;
 typedef struct ZSTD_DCtx_s ZSTD_DCtx;
-enum { ZSTD_c_compressionLevel = 100, ZSTD_c_checksumFlag = 201 };
+enum { ZSTD_c_compressionLevel = 100, ZSTD_c_minMatch = 105, ZSTD_c_checksumFlag = 201 };
+enum { ZSTD_c_literalCompressionMode = 1002, ZSTD_ps_enable = 1 };
+enum { ZSTD_reset_session_and_parameters = 3 };
 ZSTD_CCtx *ZSTD_createCCtx(void);
 ZSTD_DCtx *ZSTD_createDCtx(void);
 size_t ZSTD_freeCCtx(ZSTD_CCtx *);
@@ -54,3 +81,4 @@ int32_t blosc2_shuffle(int32_t typesize, int32_t size, const void *from, void *t
 int32_t blosc2_unshuffle(int32_t typesize, int32_t size, const void *from, void *to);
 int32_t blosc2_bitshuffle(int32_t typesize, int32_t size, const void *from, void *to);
 int32_t blosc2_bitunshuffle(int32_t typesize, int32_t size, const void *from, void *to);
+#endif

@@ -1,12 +1,15 @@
 #include "streams.h"
 
 #include <errno.h>
+#include <stdlib.h>
 
 #include "bytes.h"
+#include "content.h"
 #include "scratch.h"
 #include "status.h"
 
-enum { ZSTD_BLOCK = 128 << 10, ZSTD_MAGIC_BYTES = 4, ZSTD_HAS_CHECKSUM = 4, ZSTD_RESET_SESSION = 1 };
+enum { ZSTD_BLOCK = 128 << 10, ZSTD_MAGIC_BYTES = 4, ZSTD_HAS_CHECKSUM = 4 };
+enum { ZSTD_NO_SEARCH = -100000, ZSTD_LONG_MATCH = 7 };
 enum { ZLIB_WINDOW = 15, GZIP_WINDOW = 15 + 16, ZLIB_OR_GZIP_WINDOW = 15 + 32 };
 
 static int zstd_prefix(ZSTD_DCtx *decoder, const uint8_t *from, int64_t length, uint8_t *to,
@@ -34,7 +37,7 @@ static int zstd_decode(const uint8_t *from, int64_t length, uint8_t *to, int64_t
     return ZSTD_isError(made) ? SW_BAD_STREAM : made == (size_t)size ? SW_OK : SW_BAD_LENGTH;
 }
 
-static int inflate(const uint8_t *from, int64_t length, uint8_t *to, int64_t size) {
+static int zlib_decode(const uint8_t *from, int64_t length, uint8_t *to, int64_t size) {
     zng_stream *stream = &sw_my_scratch()->inflater;
     if (!stream->state && zng_inflateInit2(stream, ZLIB_OR_GZIP_WINDOW)) return ENOMEM;
     stream->next_in = from, stream->avail_in = length;
@@ -52,6 +55,28 @@ static int lz4_decode(const char *from, int length, char *to, int size, int want
     return made == wanted ? SW_OK : SW_BAD_STREAM;
 }
 
+#ifdef SW_SYSTEM_CODECS
+/* A shared C-Blosc2 hides BloscLZ, and decodes it only in a frame: here one of a single stream. */
+static int blosclz_decompress(const uint8_t *from, int length, uint8_t *to, int size) {
+    enum { OFFSET_AT = 16, LENGTH_AT = 20, STREAM_AT = 24, UNSPLIT = 16 };
+    if (length > INT32_MAX - STREAM_AT) return 0;
+    uint8_t *frame = malloc(STREAM_AT + length);
+    blosc2_context *context = blosc2_create_dctx(BLOSC2_DPARAMS_DEFAULTS);
+    int made = 0;
+    if (frame && context) {
+        frame[0] = BLOSC1_VERSION_FORMAT, frame[1] = 1, frame[2] = UNSPLIT, frame[3] = 1;
+        sw_store32(frame + 4, size), sw_store32(frame + 8, size);
+        sw_store32(frame + 12, STREAM_AT + length);
+        sw_store32(frame + OFFSET_AT, LENGTH_AT), sw_store32(frame + LENGTH_AT, length);
+        memcpy(frame + STREAM_AT, from, length);
+        made = blosc2_decompress_ctx(context, frame, STREAM_AT + length, to, size);
+    }
+    if (context) blosc2_free_ctx(context);
+    free(frame);
+    return made;
+}
+#endif
+
 int sw_decompress(sw_method method, const uint8_t *from, int64_t length, uint8_t *to,
                   int64_t size, int64_t wanted) {
     if (length <= 0) return SW_TRUNCATED;
@@ -59,7 +84,7 @@ int sw_decompress(sw_method method, const uint8_t *from, int64_t length, uint8_t
     switch (method) {
     case SW_ZSTD: return zstd_decode(from, length, to, size, wanted);
     case SW_GZIP:
-    case SW_ZLIB: return inflate(from, length, to, size);
+    case SW_ZLIB: return zlib_decode(from, length, to, size);
     case SW_LZ4: return lz4_decode((const char *)from, length, (char *)to, size, wanted);
     case SW_BLOSCLZ:
         return blosclz_decompress(from, length, to, size) == size ? SW_OK : SW_BAD_STREAM;
@@ -67,20 +92,31 @@ int sw_decompress(sw_method method, const uint8_t *from, int64_t length, uint8_t
     }
 }
 
-static int64_t zstd_encode(int level, bool checksum, const uint8_t *from, int64_t size,
-                           uint8_t *to, int64_t capacity) {
+static int64_t zstd_encode(int level, bool checksum, sw_content content, const uint8_t *from,
+                           int64_t size, uint8_t *to, int64_t capacity) {
     sw_scratch *scratch = sw_my_scratch();
     if (!scratch->zstd_encoder && !(scratch->zstd_encoder = ZSTD_createCCtx())) return 0;
-    /* A result that did not fit leaves its frame open, and parameters cannot change then. */
-    ZSTD_CCtx_reset(scratch->zstd_encoder, ZSTD_RESET_SESSION);
-    ZSTD_CCtx_setParameter(scratch->zstd_encoder, ZSTD_c_compressionLevel, level);
-    ZSTD_CCtx_setParameter(scratch->zstd_encoder, ZSTD_c_checksumFlag, checksum);
-    size_t length = ZSTD_compress2(scratch->zstd_encoder, to, capacity, from, size);
+    ZSTD_CCtx *encoder = scratch->zstd_encoder;
+    ZSTD_CCtx_reset(encoder, ZSTD_reset_session_and_parameters);
+    if (content == SW_SKEWED) {
+        level = ZSTD_NO_SEARCH;
+        ZSTD_CCtx_setParameter(encoder, ZSTD_c_literalCompressionMode, ZSTD_ps_enable);
+    } else if (content == SW_LONG_MATCHES) {
+        ZSTD_CCtx_setParameter(encoder, ZSTD_c_minMatch, ZSTD_LONG_MATCH);
+    }
+    ZSTD_CCtx_setParameter(encoder, ZSTD_c_compressionLevel, level);
+    ZSTD_CCtx_setParameter(encoder, ZSTD_c_checksumFlag, checksum);
+    size_t length = ZSTD_compress2(encoder, to, capacity, from, size);
     return ZSTD_isError(length) ? 0 : length;
 }
 
-static int64_t deflate(int level, int window, const uint8_t *from, int64_t size, uint8_t *to,
-                       int64_t capacity) {
+int64_t sw_compress_by_content(const uint8_t *from, int64_t size, uint8_t *to, int64_t capacity) {
+    sw_content content = sw_judge(from, size);
+    return content == SW_NOISE ? 0 : zstd_encode(1, false, content, from, size, to, capacity);
+}
+
+static int64_t zlib_encode(int level, int window, const uint8_t *from, int64_t size, uint8_t *to,
+                           int64_t capacity) {
     sw_scratch *scratch = sw_my_scratch();
     zng_stream *stream = &scratch->deflater;
     int settings = window * 100 + level;
@@ -96,9 +132,9 @@ static int64_t deflate(int level, int window, const uint8_t *from, int64_t size,
 int64_t sw_compress(sw_method method, int level, bool checksum, const uint8_t *from, int64_t size,
                     uint8_t *to, int64_t capacity) {
     switch (method) {
-    case SW_ZSTD: return zstd_encode(level, checksum, from, size, to, capacity);
-    case SW_GZIP: return deflate(level, GZIP_WINDOW, from, size, to, capacity);
-    case SW_ZLIB: return deflate(level, ZLIB_WINDOW, from, size, to, capacity);
+    case SW_ZSTD: return zstd_encode(level, checksum, SW_MATCHES, from, size, to, capacity);
+    case SW_GZIP: return zlib_encode(level, GZIP_WINDOW, from, size, to, capacity);
+    case SW_ZLIB: return zlib_encode(level, ZLIB_WINDOW, from, size, to, capacity);
     case SW_LZ4: return LZ4_compress_fast((const char *)from, (char *)to, size, capacity, level);
     case SW_LZ4HC: return LZ4_compress_HC((const char *)from, (char *)to, size, capacity, level);
     default: return 0;

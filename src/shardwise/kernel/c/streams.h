@@ -13,3 +13,6 @@ int sw_decompress(sw_method method, const uint8_t *from, int64_t length, uint8_t
 /* The length written, or 0 if the result does not fit. For LZ4, `level` is the acceleration. */
 int64_t sw_compress(sw_method method, int level, bool checksum, const uint8_t *from, int64_t size,
                     uint8_t *to, int64_t capacity);
+
+/* The same for zstd at level 1, without the work that a sample shows to be in vain. */
+int64_t sw_compress_by_content(const uint8_t *from, int64_t size, uint8_t *to, int64_t capacity);
