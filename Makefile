@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SOURCES := pyproject.toml meson.build $(shell find src -type f -not -name '*.pyc' -not -name '*.so')
 
-.PHONY: demo test test-long lint bench fuzz test-careamics
+.PHONY: demo test test-long test-arm test-system-codecs lint bench fuzz test-careamics
 
 demo: $(VENV)/with-demo $(VENV)/sample
 	$(BIN)/shardwise demo $(if $(IMAGE),"$(IMAGE)")
@@ -24,11 +24,28 @@ lint: $(VENV)/with-lint
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/stubtest --mypy-config-file pyproject.toml $(subst /,.,$(basename $(subst src/,,$(wildcard src/shardwise/kernel/*.pyi))))
 
-bench: $(VENV)/with-bench
+bench: $(VENV)/with-bench $(VENV)/sample
 	$(BIN)/python -m bench $(NAMES)
 
 fuzz: $(VENV)/with-test
 	$(BIN)/python fuzz/run.py $(FUZZ)
+
+KERNEL := src/shardwise/kernel/c
+
+# The checksum on Linux Arm, with and without its instruction. This needs qemu and a cross compiler.
+test-arm:
+	mkdir -p build
+	aarch64-linux-gnu-gcc -O2 -Wall -Werror -static -march=armv8-a -Wl,--wrap=getauxval \
+		-I$(KERNEL) $(KERNEL)/bytes.c tests/kernel/c/arm_checksum.c -o build/arm_checksum
+	qemu-aarch64 -d in_asm -D build/with.log build/arm_checksum
+	qemu-aarch64 -d in_asm -D build/without.log build/arm_checksum without
+	grep -q crc32cx build/with.log && ! grep -q crc32cx build/without.log
+
+# A second kernel, against the codec libraries that pkg-config finds.
+test-system-codecs: $(VENV)/with-test
+	$(PIP) --no-deps --upgrade --target build/system . -Csetup-args=-Dsystem_codecs=true \
+		-Csetup-args=-Doptimization=0 -Csetup-args=-Dc_args=-Werror=implicit-function-declaration
+	PYTHONPATH=$(CURDIR)/build/system $(BIN)/python -m pytest -q tests/kernel/test_codecs.py
 
 # CAREamics brings its own PyTorch, of several GB, so it gets an environment of its own.
 test-careamics:

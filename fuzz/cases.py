@@ -15,13 +15,14 @@ from random import Random
 
 import numpy as np
 import samples
+import zarr
 from mutations import mutated_bytes, mutated_json, nearby_number
 from numpy.testing import assert_array_equal
 
 import shardwise as sw
 from shardwise.array import stored_of
 
-COMPRESSORS = [None, "zstd", "gzip", "blosc-lz4", "blosc-zstd", "auto"]
+COMPRESSORS = [None, "zstd", "gzip", "blosc-lz4", "blosc-zstd", "auto", "fast"]
 HANG_SECONDS = 120
 
 
@@ -149,7 +150,19 @@ def valid(random, folder):
         raise AssertionError("valid input was refused") from error
 
 
-CASES = [*[chunk] * 12, *[index] * 4, *[metadata] * 4, consolidated, archive, valid]
+def content(random, folder):
+    """Whatever the default encoder makes of a chunk, both we and zarr-python decode."""
+    rng, dtype = np.random.default_rng(random.getrandbits(32)), random.choice(["u1", "u2", "u4"])
+    length = random.choice([1024, 16384, 32768, random.randrange(1, 70_000)]) + random.randrange(2)
+    period = rng.integers(random.choice([2, 9, 200, 1 << 32]), size=random.randint(1, 2 * length))
+    values = np.resize(period.repeat(random.choice([1, 1, 5, 40])), length).astype(dtype)
+    shutil.rmtree(folder / "data", ignore_errors=True)
+    array = sw.create_array(folder / "data", data=values, chunks=[length], shards=None, fsync=False)
+    assert_array_equal(array[...], values)
+    assert_array_equal(zarr.open_array(folder / "data", mode="r")[...], values)
+
+
+CASES = [*[chunk] * 12, *[index] * 4, *[metadata] * 4, consolidated, archive, valid, content]
 
 
 def fuzz(folder, seed, numbers):

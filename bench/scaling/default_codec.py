@@ -43,7 +43,7 @@ def run(folder):
 def plain_zstd(values):
     """Naming a block size, here the one that the kernel would take, turns its choices off."""
     blocksize = 16384 * max(2, values.itemsize)
-    return {"name": "blosc", "configuration": {"clevel": 1, "blocksize": blocksize}}
+    return [{"name": "blosc", "configuration": {"clevel": 1, "blocksize": blocksize}}, "crc32c"]
 
 
 def coding(path, values, compressors):

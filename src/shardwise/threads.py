@@ -95,13 +95,23 @@ def prefetched(
     function: Callable[[T], R], items: Iterable[T], ahead: int
 ) -> Generator[R, None, None]:
     """Like `map`, with the next `ahead` results under way while one is used."""
-    queue = iter(items)
+    queue, threaded = iter(items), True
     pool = ThreadPoolExecutor(ahead, thread_name_prefix="shardwise")
+
+    def start(item: T) -> Callable[[], R]:
+        nonlocal threaded
+        if threaded:
+            try:
+                return pool.submit(function, item).result
+            except RuntimeError:  # No new threads, as at exit: the caller does the rest.
+                threaded = False
+        return functools.partial(function, item)
+
     try:
-        running = deque(pool.submit(function, item) for item in itertools.islice(queue, ahead))
+        running = deque(map(start, itertools.islice(queue, ahead)))
         while running:
-            result = running.popleft().result()
-            running.extend(pool.submit(function, item) for item in itertools.islice(queue, 1))
+            result = running.popleft()()
+            running.extend(map(start, itertools.islice(queue, 1)))
             yield result
     finally:
         # The garbage collector may close this in any thread, even one of the pool's own.

@@ -1,6 +1,7 @@
 """Replace one shard in one step, as a stream: new chunks, untouched chunks, then the index."""
 
 import enum
+import functools
 import itertools
 import math
 import tempfile
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardwise.engine.commit_edges import replace_edge
 from shardwise.engine.shards import Shard
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import CorruptDataError, StoreError
@@ -49,11 +51,12 @@ _Written = list[tuple[Indices, Indices]]
 
 def commit_shard(stored: StoredArray, number: int, produce: Producer, cover: Cover) -> None:
     def step(commit: Commit) -> None:
+        replace = functools.partial(_replace, stored, number, commit, produce)
         if cover is Cover.ALL:
-            _replace(stored, number, commit, produce, ANY_VERSION)
-        elif cover is Cover.PART or not _replace_edge(stored, number, commit, produce):
+            replace(ANY_VERSION)
+        elif cover is Cover.PART or not replace_edge(stored, number, replace):
             old = _load_old(stored, number)
-            _replace(stored, number, commit, produce, old.version if old else None, old)
+            replace(old.version if old else None, old)
 
     stored.check_writable()
     try:
@@ -93,55 +96,6 @@ def _load_old(stored: StoredArray, number: int) -> Shard | None:
     return stored.load_shard(number)
 
 
-def _replace_edge(stored: StoredArray, number: int, commit: Commit, produce: Producer) -> bool:
-    """Replace a ragged shard in an object store without fetching it. False if that is unsafe."""
-    store, key = stored.store, stored.metadata.shard_key(number)
-    if not store.max_conditional_bytes:
-        return False
-    cells = math.prod(box_shape(stored.geometry.shard_box(number)))
-    if cells * stored.metadata.dtype.itemsize > store.max_conditional_bytes // 2:
-        return _stream_edge(stored, number, commit, produce)
-    if stored.edges_seem_new and not stored.cached_index(number):
-        with suppress(Conflict):
-            if _replace(stored, number, commit, produce, None) or not store.stat(key):
-                return True
-        stored.edges_seem_new = False  # A wrong guess costs an upload.
-    # In this order: whoever wrote beyond our shape in this version had grown the array before.
-    found = store.read(key, 0, 0)
-    if found and _has_grown(stored, number):
-        return False
-    _replace(stored, number, commit, produce, found.version if found else None)
-    return True
-
-
-def _stream_edge(stored: StoredArray, number: int, commit: Commit, produce: Producer) -> bool:
-    """A multipart upload takes no condition, so watch the array's shape instead."""
-
-    def guarded(old: Shard | None) -> Iterator[Encoded]:
-        yield from produce(old)
-        if _has_grown(stored, number):
-            raise Conflict
-
-    if _has_grown(stored, number):
-        return False
-    _replace(stored, number, commit, guarded, ANY_VERSION)
-    if _has_grown(stored, number):
-        raise StoreError(
-            f"{stored.store} grew into shard {stored.metadata.shard_key(number)!r} just as this "
-            "write replaced it, so cells appended there may be lost. Shards of this size cannot "
-            "be shared between writers here; write the appended cells again."
-        )
-    return True
-
-
-def _has_grown(stored: StoredArray, number: int) -> bool:
-    """Whether the stored shape takes in more of a shard than the shape that we know."""
-    found = read_document(stored.store, V3_KEY)
-    shape = found[0].get("shape", ()) if found else ()
-    axes = zip(stored.geometry.shard_box(number), stored.geometry.shards, shape, strict=False)
-    return any(min(length, part.start + size) > part.stop for part, size, length in axes)
-
-
 def _replace(
     stored: StoredArray,
     number: int,
@@ -149,10 +103,11 @@ def _replace(
     produce: Producer,
     expected: Version,
     old: Shard | None = None,
+    last_check: Callable[[], None] = lambda: None,
 ) -> bool:
-    """Returns whether the new shard has any chunks."""
+    """Store the new shard, and return whether it has any chunks. `last_check` may forbid that."""
     written: _Written = []
-    body = _chunk_parts(written, old, produce)
+    body = _chunk_parts(written, old, produce, last_check)
     if (head := next(body, None)) is not None:
         commit(_framed(stored, written, itertools.chain([head], body)), expected)
     elif expected is not None:
@@ -176,11 +131,14 @@ def _empty(stored: StoredArray, number: int, commit: Commit, expected: Version) 
         commit([stored.foreign_codec.encode(fill)], expected)
 
 
-def _chunk_parts(written: _Written, old: Shard | None, produce: Producer) -> Iterator[Part]:
+def _chunk_parts(
+    written: _Written, old: Shard | None, produce: Producer, last_check: Callable[[], None]
+) -> Iterator[Part]:
     """Yield the bytes of all chunks, and note them in `written`."""
 
     def batches() -> Iterator[Encoded]:
         yield from produce(old)
+        last_check()
         if old:
             untouched = np.ones(len(old.index), bool)
             for slots, _ in written:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.engine.coders import Coder
+from shardwise.engine.coders import Coder, ForeignCoder
 from shardwise.engine.commit import Cover, Encoded, commit_shard
 from shardwise.engine.requests import Request
 from shardwise.engine.shards import Shard
@@ -16,7 +16,7 @@ from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError
 from shardwise.format.geometry import Shape, box_shape
 from shardwise.kernel import Plan, thread_count
-from shardwise.threads import run_all
+from shardwise.threads import prefetched, run_all
 
 # Uncompressed bytes that each thread encodes before they are written out.
 _BATCH_BYTES = 2 << 20
@@ -55,9 +55,16 @@ def encode(
     else:
         plan.release(first, last)  # What an earlier attempt attached.
     step = thread_count() * max(1, _BATCH_BYTES // stored.metadata.chunk_nbytes)
-    for at in range(first, last, step):
+
+    def batch(at: int) -> Encoded:
         end = min(at + step, last)
-        yield Encoded(plan.keys(at, end) % stored.geometry.slots, *coder.encode(plan, at, end))
+        return Encoded(plan.keys(at, end) % stored.geometry.slots, *coder.encode(plan, at, end))
+
+    # A file takes one batch while the next is encoded. An upload has threads of its own, and a
+    # foreign coder changes the plan, which the last batch of an abandoned attempt must not do.
+    starts = range(first, last, step)
+    overlaps = stored.store.has_files and len(starts) > 2 and not isinstance(coder, ForeignCoder)
+    yield from prefetched(batch, starts, 1) if overlaps else map(batch, starts)
     # Not under `finally`: an abandoned attempt may be collected while the next one runs.
     plan.release(first, last)
 

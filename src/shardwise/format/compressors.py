@@ -19,16 +19,11 @@ CRC32C = {"name": "crc32c"}
 _DEFAULT_LEVELS = {"zstd": 3, "gzip": 5, "blosc-zstd": 1} | {
     f"blosc-{name}": 5 for name in BLOSC_COMPRESSORS if name != "zstd"
 }
-# docs/performance.md has the measurements behind these. Each is followed by a checksum.
-_PRESETS = {
-    "auto": "blosc-zstd",
-    "fast": {"name": "blosc", "configuration": {"cname": "lz4", "shuffle": "bitshuffle"}},
-}
 
 
 def chunk_codecs(compressors: Compressors, dtype: np.dtype[Any]) -> list[Document]:
-    if isinstance(compressors, str) and (preset := _PRESETS.get(compressors.strip().lower())):
-        compressors = [preset if has_fixed_size(dtype) else "zstd", CRC32C]
+    if isinstance(compressors, str) and (word := compressors.strip().lower()) in ("auto", "fast"):
+        compressors = [_preset(word, dtype), CRC32C]
     elif isinstance(compressors, str):
         compressors = compressors.split(",")
     elif not isinstance(compressors, list | tuple):
@@ -49,6 +44,16 @@ def describe_codecs(codecs: list[Any]) -> str:
         if name != "bytes":
             names.append(name if level is None else f"{name}:{level}")
     return ", ".join(names) or "none"
+
+
+def _preset(name: str, dtype: np.dtype[Any]) -> str | Document:
+    """The compressor of "auto" or "fast". docs/performance.md has the measurements behind them."""
+    if not has_fixed_size(dtype):
+        return "zstd"
+    if name == "auto":
+        return "blosc-zstd"
+    shuffle = "bitshuffle" if dtype.itemsize == 1 else "shuffle"
+    return {"name": "blosc", "configuration": {"cname": "lz4", "shuffle": shuffle}}
 
 
 def _codec(compressor: Any, dtype: np.dtype[Any]) -> Document | None:

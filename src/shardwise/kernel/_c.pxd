@@ -47,6 +47,7 @@ cdef extern from "c/codec.h" nogil:
         int level
         sw_shuffle shuffle
         int64_t typesize, blocksize
+    cbool sw_is_valid(const sw_codec *codec)
     int64_t sw_encoded_bound(const sw_codec *codec)
 
 cdef extern from "c/boxes.h" nogil:

@@ -121,6 +121,8 @@ cdef class Grid:
         self.codec.method, self.codec.level = METHODS[pipeline.method], pipeline.level
         self.codec.shuffle = SHUFFLES[pipeline.shuffle]
         self.codec.typesize, self.codec.blocksize = pipeline.typesize, pipeline.blocksize
+        if not sw_is_valid(&self.codec):
+            raise ValueError("the kernel cannot code these chunks")
 
     def plan_key(self, key, cnp.ndarray array=None):
         cdef tuple items = <tuple>key if type(key) is tuple else (key,)

@@ -50,6 +50,8 @@ cdef tuple _reduce(sw_operation operation, values, const int64_t[::1] edges, wei
     cdef double[:, :, ::1] a, b
     cdef Py_ssize_t n
 
+    if not values.flags.aligned:
+        values = values.copy()
     job.operation = operation
     job.outer, job.length, job.inner = values.shape
     job.doubles = values.dtype != np.float32
@@ -61,15 +63,17 @@ cdef tuple _reduce(sw_operation operation, values, const int64_t[::1] edges, wei
         job.values = &floats[0, 0, 0]
 
     job.edges, job.groups = &edges[0], edges.shape[0] - 1
+    if job.groups < 0 or edges[0] < 0 or edges[job.groups] > job.length:
+        raise ValueError("The edges must lie within the values.")
     for n in range(job.groups):
-        if not 0 <= edges[n] <= edges[n + 1] <= job.length:
-            raise ValueError("The edges must rise, and lie within the values.")
+        if edges[n] > edges[n + 1]:
+            raise ValueError("The edges must rise.")
 
     job.weights, job.weight_steps = &ONE, [0, 0, 0]
     if weights is not None:
         if weights.shape != values.shape:
             raise ValueError("The weights must have the shape of the values.")
-        factors = weights if weights.strides[2] in (0, 8) else weights.copy()
+        factors = weights if weights.flags.aligned and weights.strides[2] in (0, 8) else weights.copy()
         job.weights = &factors[0, 0, 0]
         for n in range(3):
             job.weight_steps[n] = factors.strides[n] // 8

@@ -43,11 +43,13 @@ static bool shuffles_bits(const frame *frame, int64_t size) {
            size / frame->typesize % 8 == 0;
 }
 
+SW_FOR_EACH_CPU
 static void interleave2(uint8_t *restrict to, const uint8_t *restrict a, const uint8_t *restrict b,
                         int64_t first, int64_t last) {
     for (int64_t n = first; n < last; n++) to[2 * n] = a[n], to[2 * n + 1] = b[n];
 }
 
+SW_FOR_EACH_CPU
 static void interleave4(uint8_t *restrict to, const uint8_t *restrict a, const uint8_t *restrict b,
                         const uint8_t *restrict c, const uint8_t *restrict d, int64_t first,
                         int64_t last) {

@@ -4,6 +4,13 @@
 #include <stdint.h>
 #include <string.h>
 
+/* Compile a function twice, and choose when it is loaded. Without FMA, so that both round alike. */
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define SW_FOR_EACH_CPU __attribute__((target_clones("avx2", "default")))
+#else
+#define SW_FOR_EACH_CPU
+#endif
+
 static inline int64_t sw_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t sw_max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t sw_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -5,6 +5,19 @@
 #include "scratch.h"
 #include "status.h"
 
+bool sw_is_valid(const sw_codec *codec) {
+    int unit = codec->swap_unit;
+    if (codec->itemsize < 1 || codec->nbytes < 1 || codec->nbytes % codec->itemsize) return false;
+    if (unit && (unit < 0 || codec->itemsize % unit)) return false;
+    if (!codec->blosc && codec->method == SW_RAW) return true;
+    /* The libraries and Blosc's header count in 32 bits. */
+    if (codec->nbytes > 2000 << 20) return false;
+    if (!codec->blosc)
+        return codec->method == SW_ZSTD || codec->method == SW_GZIP || codec->method == SW_ZLIB;
+    return codec->method != SW_RAW && codec->method != SW_GZIP && codec->level >= 0 &&
+           codec->level <= 9 && codec->typesize >= 1 && codec->blocksize >= 0;
+}
+
 sw_span sw_needed_span(sw_need need, int64_t nbytes) {
     if (!need.pieces) return (sw_span){0, nbytes};
     sw_span all = {nbytes, 0};

@@ -23,6 +23,9 @@ typedef struct {
     int64_t first, last;
 } sw_need;
 
+/* Whether a codec's numbers lie in the ranges that all other functions count on. */
+bool sw_is_valid(const sw_codec *codec);
+
 /* Whether a chunk's stored bytes are its cells, so that any part can be read alone. */
 static inline bool sw_is_plain(const sw_codec *codec) {
     return !codec->blosc && codec->method == SW_RAW && !codec->inner_crc && !codec->outer_crc &&

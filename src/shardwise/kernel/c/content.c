@@ -6,7 +6,7 @@
 enum { BIT = 256 };
 enum { LEAST_SIZE = 1024, MOST_SIZE = 1 << 16, SAMPLES = 1024 };
 enum { STEP = 16, WINDOWS = 32, HASH_BITS = 11, LONGEST_SIDE = 64 };
-enum { MATCH_COST = 28 * BIT, LEAST_GAIN = BIT / 10 };
+enum { MATCH_COST = 28 * BIT, LEAST_GAIN = BIT / 10, RARE_COST = 6 * BIT };
 /* The sample of bytes that are all equally likely costs 7.8 bits for each. */
 enum { NOISE_COST = 77 * BIT / 10, FEW_VALUES_COST = 9 * BIT / 2, ONE_VALUE_COST = 7 * BIT / 5 };
 
@@ -74,7 +74,9 @@ static bool matches_pay(const uint8_t *data, int64_t size, const uint16_t counts
         }
         if (!longest) continue;
         for (int n = 0; n < STEP; n++) cost += cost_by_count[counts[data[start + n]]];
-        gain += sw_max(0, cost / STEP - MATCH_COST / longest);
+        /* Most short matches are missed, and among rare bytes one that is found is no accident. */
+        int weight = cost / STEP > RARE_COST ? STEP : 1;
+        gain += weight * sw_max(0, cost / STEP - MATCH_COST / longest);
         if (gain > WINDOWS * LEAST_GAIN) return true;
     }
     return false;

@@ -2,18 +2,13 @@
 
 #include <math.h>
 
+#include "bytes.h"
+
 /* Rows are added into a strip of accumulators that stays in the first-level cache. Each has its
  * own chain of additions, so the loop is vectorised without reordering any sum. */
 enum { STRIP = 512, LANES = 32, AT_ONCE = 4 };
 
 #define INLINE static inline __attribute__((always_inline))
-
-/* Without FMA, so that both versions round alike. */
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define FOR_EACH_CPU __attribute__((target_clones("avx2", "default")))
-#else
-#define FOR_EACH_CPU
-#endif
 
 /* Constants in each inlined copy of the loops. */
 typedef struct {
@@ -147,7 +142,7 @@ INLINE void reduce_all(sw_operation operation, const sw_reduction *job) {
         }
 }
 
-FOR_EACH_CPU void sw_reduce(const sw_reduction *job) {
+SW_FOR_EACH_CPU void sw_reduce(const sw_reduction *job) {
     switch (job->operation) {
     case SW_SUMS: reduce_all(SW_SUMS, job); break;
     case SW_EXTREMES: reduce_all(SW_EXTREMES, job); break;
