@@ -3,10 +3,8 @@
 import enum
 import functools
 import itertools
-import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +13,10 @@ from shardwise.engine.commit_edges import replace_edge
 from shardwise.engine.shards import Shard
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import CorruptDataError, StoreError
-from shardwise.format.documents import V3_KEY
-from shardwise.format.geometry import box_shape
 from shardwise.format.selection import Indices
 from shardwise.format.shard_index import ABSENT, Index, empty_index
 from shardwise.kernel import DamagedChunk, crc32c
-from shardwise.nodes.documents import read_document
-from shardwise.stores.base import ANY_VERSION, Commit, Conflict, Part, Version
+from shardwise.stores.base import ANY_VERSION, Commit, Part, Version
 from shardwise.stores.local.files import File, FileRange, part_length, write_part
 from shardwise.threads import stop_if_cancelled
 
