@@ -176,7 +176,7 @@ def test_an_ome_set_is_one_image_from_any_file_or_its_folder(tmp_path, out):
     for source in (paths[1], tmp_path / "set"):
         assert_array_equal(sw.convert(source, out, overwrite=True)["0"][...], values)
     paths[2].unlink()
-    with pytest.raises(sw.CorruptDataError, match="1 of the 3 planes"):
+    with pytest.raises(sw.CorruptDataError, match=f"{paths[2].name}, which is one of the 3 files"):
         sw.convert(paths[1], out, overwrite=True)
 
 
@@ -270,6 +270,7 @@ def test_a_private_tag_that_cannot_be_read_costs_nothing(tif, out):
 @pytest.mark.parametrize("shape", [(1200, 1100), (40, 200, 190)], ids=["tiles", "planes"])
 def test_one_read_is_decoded_on_several_threads(tif, shape, monkeypatch):
     tifffile.imwrite(tif, counting(shape), compression="zlib", tile=(128, 128))
+    cells = open_dataset(tif).arrays["0"].cells
     meeting, threads, read = threading.Barrier(2, timeout=60), set(), pages.read_into
 
     def read_in_company(*arguments):
@@ -280,7 +281,7 @@ def test_one_read_is_decoded_on_several_threads(tif, shape, monkeypatch):
 
     monkeypatch.setattr(pages, "thread_count", lambda: 2)
     monkeypatch.setattr(pages, "read_into", read_in_company)
-    assert_array_equal(open_dataset(tif).arrays["0"].cells[whole_box(shape)], counting(shape))
+    assert_array_equal(cells[whole_box(shape)], counting(shape))
     assert len(threads) == 2
 
 

@@ -1,13 +1,15 @@
 """The table of file formats, and how a file's content tells which one it has."""
 
 import pkgutil
+import platform
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwise.errors import needs_extra
+from shardwise.errors import MissingExtraError, needs_extra
 
 _HEAD_BYTES = 4096
 _HDF5_MARK = b"\x89HDF\r\n\x1a\n"
@@ -23,8 +25,14 @@ class Format:
     extra: str = ""
     # The reader of images turns one path into an `ImageFile`; any other, paths into a `Dataset`.
     holds_images: bool = True
+    python: tuple[int, int] = (3, 11)  # The oldest that the reader's library runs on.
 
     def load_reader(self) -> Any:
+        if sys.version_info < self.python:
+            raise MissingExtraError(
+                f"{self.name} files need Python {self.python[0]}.{self.python[1]} or later, and "
+                f'this is {platform.python_version()}. There, run: pip install ".[{self.extra}]"'
+            )
         with needs_extra(self.extra):
             return pkgutil.resolve_name(f"{__package__}.{self.reader}")
 
@@ -82,9 +90,7 @@ def _root_attributes(path: Path) -> set[str]:
     return set()
 
 
-TIFF = Format(
-    "TIFF", _is_tiff, (".tif", ".tiff", ".btf"), "tiff:open_tiff", "tiff", holds_images=False
-)
+TIFF = Format("TIFF", _is_tiff, (".tif", ".tiff", ".btf"), "tiff:read_tiff", "tiff")
 NETCDF = Format(
     "netCDF",
     _is_netcdf,
@@ -106,8 +112,10 @@ HDF5 = Format(
 FORMATS = (
     TIFF,
     Format("ND2", _starts_with(b"\xda\xce\xbe\x0a"), (".nd2",), "nd2:read_nd2", "microscopy"),
-    Format("CZI", _starts_with(b"ZISRAWFILE"), (".czi",), "czi:read_czi", "microscopy"),
-    Format("LIF", _is_lif, (".lif",), "lif:read_lif", "microscopy"),
+    Format(
+        "CZI", _starts_with(b"ZISRAWFILE"), (".czi",), "czi:read_czi", "microscopy", python=(3, 12)
+    ),
+    Format("LIF", _is_lif, (".lif",), "lif:read_lif", "microscopy", python=(3, 12)),
     Format(".npy", _starts_with(b"\x93NUMPY"), (".npy",), "npy:open_npy", holds_images=False),
     Format("MRC", _is_mrc, (".mrc", ".mrcs"), "mrc:read_mrc", "microscopy"),
     Format("Imaris", _is_imaris, (".ims",), "imaris:read_imaris", "microscopy"),

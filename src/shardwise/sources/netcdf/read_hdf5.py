@@ -61,12 +61,9 @@ def _add_group(contents: Contents, path: str, group: Any, trail: tuple[Any, ...]
         member, inner = group.get(name), join(path, name)
         if isinstance(member, h5py.Group) and member not in (*trail, group):
             _add_group(contents, inner, member, (*trail, group))
-        elif isinstance(member, h5py.Dataset) and (dtype := _dtype(member)) is not None:
-            _check_readable(member, contents.path, ())
-            cell = member.dtype.shape
-            chunks = (*(member.chunks or run_of_cells(member.shape, member.dtype)), *cell)
-            cells = _Cells(contents.path, inner, (*member.shape, *cell), dtype, chunks)
-            dimensions = (*_dimensions(member), *[None] * len(cell))
+        elif isinstance(member, h5py.Dataset) and _dtype(member) is not None:
+            cells = dataset_cells(member, contents.path, inner)
+            dimensions = (*_dimensions(member), *[None] * len(member.dtype.shape))
             contents.variables[inner] = Variable(cells, dimensions, _attributes(member))
             if member.maxshape[:1] == (None,):
                 contents.unlimited.append(contents.variables[inner].dimensions[0] or "")
@@ -76,6 +73,14 @@ def _add_group(contents: Contents, path: str, group: Any, trail: tuple[Any, ...]
                 "in a circle, or has a type that Zarr lacks.",
                 stacklevel=2,
             )
+
+
+def dataset_cells(dataset: Any, path: str, name: str) -> _Cells:
+    """The values of the dataset that the file at `path` has under `name`."""
+    _check_readable(dataset, path, ())
+    cell = dataset.dtype.shape
+    chunks = (*(dataset.chunks or run_of_cells(dataset.shape, dataset.dtype)), *cell)
+    return _Cells(path, name, (*dataset.shape, *cell), np.dtype(_dtype(dataset)), chunks)
 
 
 def _dtype(dataset: Any) -> np.dtype[Any] | None:

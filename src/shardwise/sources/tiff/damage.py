@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from shardwise.errors import CorruptDataError, ShardwiseError
+from shardwise.errors import CorruptDataError
+from shardwise.sources.guards import blaming
 
 # These say where the pixels are, what they mean, or (270) what the axes are. Files that are whole
 # often have others that cannot be parsed.
@@ -23,11 +24,8 @@ def strictly(where: str) -> Iterator[None]:
     reports: list[str] = []
     token = _reports.set(reports)
     try:
-        yield
-    except ShardwiseError:
-        raise
-    except Exception as error:  # Each codec has its own kinds.
-        raise CorruptDataError(f"Cannot read {where}: {error}") from error
+        with blaming(where):
+            yield
     finally:
         _reports.reset(token)
     if reports:

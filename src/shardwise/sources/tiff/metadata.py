@@ -1,138 +1,211 @@
-"""Pixel sizes and channels, as OME-TIFF, ImageJ and plain TIFF record them."""
+"""What a TIFF file says of its pixels. Of several statements, the most specific one counts."""
 
-import functools
+import json
 import math
-from dataclasses import dataclass, field
+import re
+import warnings
+from contextlib import suppress
+from itertools import zip_longest
 from typing import Any
-from xml.etree import ElementTree
 
+import numpy as np
 import tifffile
 
+from shardwise.errors import ShardwiseError
 from shardwise.format.documents import Document
+from shardwise.ome.calibration import RGBA, Calibration, Channel
+from shardwise.ome.units import Quantity, unit_name
+from shardwise.sources.acquisition import hex_color
+from shardwise.sources.image import SAMPLES
 from shardwise.sources.netcdf.variables import json_attributes
+from shardwise.sources.tiff import ome_xml
+from shardwise.sources.tiff.dialects import DIALECTS, micro_manager_plane
+from shardwise.sources.tiff.series import Field
 
-_SPELLINGS = {
-    "angstrom": ("Å", "Å", "\\u00C5"),
-    "picometer": ("pm",),
-    "nanometer": ("nm",),
-    "micrometer": ("µm", "μm", "um", "micron", "microns", "\\u00B5m"),
-    "millimeter": ("mm",),
-    "centimeter": ("cm",),
-    "meter": ("m",),
-    "inch": ("in", "inches"),
-    "nanosecond": ("ns",),
-    "microsecond": ("µs", "μs", "us", "\\u00B5s"),
-    "millisecond": ("ms", "msec"),
-    "second": ("s", "sec", "seconds"),
-    "minute": ("min", "minutes"),
-    "hour": ("h", "hr", "hours"),
-    "day": ("d", "days"),
-}
-_UNITS = {short: unit for unit, shorts in _SPELLINGS.items() for short in (unit, *shorts)}
-_MICROMETERS_PER_RESOLUTION_UNIT = {2: 25_400, 3: 10_000, 4: 1_000, 5: 1}
-_SCREEN_RESOLUTIONS = (1, 72, 96)  # What programs write when they know of none.
+_RESOLUTION_UNITS = {2: "inch", 3: "centimeter", 4: "millimeter", 5: "micrometer"}
+# Programs write these dots per inch for a screen or a printer, when they know of no pixel size.
+_DEFAULT_DPI = (1, 72, 96, 100, 120, 144, 150, 180, 200, 240, 300, 350, 600)
 _COLORED = (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
-_RGB = [
-    {"label": "red", "color": "FF0000"},
-    {"label": "green", "color": "00FF00"},
-    {"label": "blue", "color": "0000FF"},
-    {"label": "alpha", "color": "FFFFFF"},
-]
-
-Step = tuple[float, str | None]  # The distance between cells, and its unit.
+_GEO_UNITS = {9001: "meter", 9002: "foot"}
+_BAND_NAME = re.compile(r'<Item name="DESCRIPTION" sample="(\d+)"[^>]*>([^<]*)<')
 
 
-@dataclass(frozen=True)
-class Calibration:
-    steps: dict[str, Step]  # By "t", "z", "y" and "x".
-    channels: list[Document] = field(default_factory=list)
+def calibration_of(file: Any, series: Any, field: Field, path: str) -> tuple[Calibration, str]:
+    """Of one image in a file, with the image's name."""
+    page, name = series.keyframe, series.name
+    stated = []
+    if page.photometric in _COLORED and SAMPLES in field.axes and "c" not in field.axes:
+        stated.append(Calibration(channels=RGBA[: page.samplesperpixel]))
+    if series.kind == "ome":  # Its writers put any default into the resolution tags.
+        if (image := ome_xml.image_of(file, series, path)) is not None:
+            stated.append(ome_xml.ome_calibration(image, path))
+        return _merged(stated), name
+    stated.append(_dialect(file, series, field, path))
+    if file.is_micromanager:  # Its ImageJ description and its resolution tags disagree.
+        name = str(micro_manager_plane(series, field).get("PositionName") or "")
+        if file.is_ome and (image := ome_xml.named_image(file.ome_metadata, name)) is not None:
+            described = ome_xml.ome_calibration(image, path)
+            is_own = image.get("Name") == name or not field.position
+            stated.append(
+                Calibration(
+                    described.steps, described.position if is_own else {}, described.channels
+                )
+            )
+    elif file.is_imagej:
+        stated.append(_imagej(page, file.imagej_metadata, field))
+    elif page.is_geotiff or "GDAL_METADATA" in page.tags:
+        stated.append(_geotiff(page))
+    elif (page.shaped_description or "").startswith("{"):
+        stated.append(_shaped(page, json.loads(page.shaped_description), path))
+    else:
+        stated.append(_tags(page))
+    return _merged(stated), name
 
 
-def calibration_of(file: Any, number: int) -> Calibration:
-    """Of one series in a file."""
-    series = file.series[number]
-    page = series.keyframe
-    channels = _RGB[: page.samplesperpixel] if page.photometric in _COLORED else []
-    if series.kind == "ome":
-        images = _ome_images(file.ome_metadata)
-        if len(images) != len(file.series):  # Those without pixels are no series.
-            images, number = [image for image in images if image.get("Name") == series.name], 0
-        if images and (pixels := images[number].find("{*}Pixels")) is not None:
-            return Calibration(_ome_steps(pixels), channels or _ome_channels(pixels))
-    if file.is_imagej:
-        return Calibration(_imagej_steps(page, file.imagej_metadata), channels)
-    return Calibration(_tag_steps(page), channels)
+def _merged(stated: list[Calibration]) -> Calibration:
+    """Each thing as the first one that knows it has it."""
+    steps = {a: s for c in reversed(stated) for a, s in c.steps.items() if 0 < s.value < math.inf}
+    position = {axis: at for c in reversed(stated) for axis, at in c.position.items()}
+    channels = [
+        Channel(
+            next((c.label for c in same if c.label), None),
+            next((c.color for c in same if c.color), None),
+        )
+        for same in zip_longest(*(c.channels for c in stated), fillvalue=Channel())
+    ]
+    return Calibration(steps, position, channels)
+
+
+def _dialect(file: Any, series: Any, field: Field, path: str) -> Calibration:
+    """Programs that save a file again may keep a maker's tag and spoil it. The pixels are whole."""
+    for flag, read in DIALECTS.items():
+        if getattr(file.pages.first, f"is_{flag}"):
+            try:
+                return read(file, series, field)
+            except ShardwiseError:
+                raise
+            except (ValueError, LookupError, TypeError, AttributeError, SyntaxError) as error:
+                warnings.warn(
+                    f"{path}: its {flag} metadata cannot be read ({error!r}), so the pixel size "
+                    "and the channels that it states are not kept.",
+                    stacklevel=2,
+                )
+    return Calibration()
+
+
+def _tags(page: Any) -> Calibration:
+    unit = _RESOLUTION_UNITS.get(page.tags.valueof("ResolutionUnit", 2))
+    sizes = _pixel_sizes(page, unit)
+    if unit is None or not sizes or (sizes["x"].value == 1 and unit != "micrometer"):
+        return Calibration()
+    steps = {
+        axis: Quantity(size.to("micrometer") or 0, "micrometer") for axis, size in sizes.items()
+    }
+    corner = {axis: _ratio(page, f"{axis.upper()}Position") for axis in "yx"}
+    return Calibration(steps, {axis: Quantity(at, unit) for axis, at in corner.items()})
+
+
+def _pixel_sizes(page: Any, unit: str | None) -> dict[str, Quantity]:
+    """By the resolution tags, unless they hold a default."""
+    cells = {axis: _ratio(page, f"{axis.upper()}Resolution") for axis in "yx"}
+    if not all(cells.values()):
+        return {}
+    sizes = {axis: Quantity(1 / count, unit) for axis, count in cells.items()}
+    if unit in ("inch", "centimeter"):
+        # In centimetres, a default is often rounded to a whole number.
+        inch, slack = (1, 0.05) if unit == "inch" else (2.54, 0.5)
+        if all(any(abs(n - dpi / inch) < slack for dpi in _DEFAULT_DPI) for n in cells.values()):
+            return {}
+    return sizes
+
+
+def _ratio(page: Any, name: str) -> float:
+    above, below = page.tags.valueof(name, (0, 1))[:2]
+    return float(above / below) if below else 0.0
+
+
+def _imagej(page: Any, stated: Document, field: Field) -> Calibration:
+    """Without a unit an image is not calibrated, and without a spacing it is not along z."""
+    unit = stated.get("unit")
+    steps = dict(_pixel_sizes(page, unit_name(unit)) if unit else _tags(page).steps)
+    if "y" in steps and "yunit" in stated:
+        steps["y"] = Quantity(steps["y"].value, unit_name(stated["yunit"]))
+    if depth := stated.get("spacing"):
+        steps["z"] = Quantity(abs(float(depth)), unit_name(stated.get("zunit", unit)))
+    if interval := stated.get("finterval"):
+        steps["t"] = Quantity(float(interval), unit_name(stated.get("tunit", "s")))
+    # An origin is the pixel at which the coordinates are zero.
+    origins = {axis: float(stated.get(f"{axis}origin", 0)) for axis in "zyx" if axis in steps}
+    position = {a: Quantity(-n * steps[a].value, steps[a].unit) for a, n in origins.items()}
+    count = field.levels[0].shape[field.axes.index("c")] if "c" in field.axes else 1
+    tables = np.reshape(stated.get("LUTs", []), (-1, 3, 256))
+    colors = [hex_color(table[:, -1].tolist()) for table in tables]
+    # Each plane has a label. It names the channel if that has the same in all its planes.
+    labels = np.ravel(stated.get("Labels", [])).tolist()
+    is_by_channel = count > 1 and labels == labels[:count] * (len(labels) // count)
+    pairs = zip_longest(labels[:count] if is_by_channel else (), colors)
+    return Calibration(steps, position, [Channel(label, color) for label, color in pairs])
+
+
+def _shaped(page: Any, stated: Document, path: str) -> Calibration:
+    """tifffile stores any keys that it is given, and people give it those of OME or ImageJ."""
+    unit = unit_name(given) if isinstance(given := stated.get("unit"), str) else None
+    tagged = _RESOLUTION_UNITS.get(page.tags.valueof("ResolutionUnit", 1))
+    steps = dict(_tags(page).steps)
+    if unit and tagged and unit != tagged:
+        steps = {}
+        warnings.warn(
+            f"{path} gives its pixel size both in {unit} and in {tagged}, so none is kept. "
+            "Give it as the scale.",
+            stacklevel=2,
+        )
+    elif unit:
+        steps = _pixel_sizes(page, unit)
+        depth = stated.get("spacing", stated.get("z_spacing"))
+        steps |= {"z": Quantity(depth, unit)} if isinstance(depth, int | float) else {}
+    with suppress(ValueError, TypeError):
+        steps |= ome_xml.ome_steps(stated)
+    return Calibration(steps)
+
+
+def _geotiff(page: Any) -> Calibration:
+    """OME-Zarr has no unit for degrees, and no axis that runs north; the keys keep those."""
+    keys = page.geotiff_tags or {}
+    unit = _GEO_UNITS.get(keys.get("ProjLinearUnitsGeoKey", 0))
+    sizes = zip("xy", keys.get("ModelPixelScale", ()), strict=False)
+    bands = dict(_BAND_NAME.findall(page.tags.valueof("GDAL_METADATA", "")))
+    channels = [Channel(bands.get(str(n))) for n in range(page.samplesperpixel)]
+    return Calibration({axis: Quantity(abs(size), unit) for axis, size in sizes}, {}, channels)
+
+
+def nodata_of(page: Any) -> float | None:
+    """GDAL's mark for missing values, if a cell can equal it."""
+    text = page.tags.valueof("GDAL_NODATA", "").strip().replace(",", ".")
+    with suppress(ValueError, OverflowError), np.errstate(over="ignore"):
+        number = int(text) if text.lstrip("-").isdigit() else float(text)
+        cell = np.array(number, page.dtype).item()
+        if cell == number or (page.dtype.kind == "f" and not math.isinf(cell)):
+            return number
+    return None
 
 
 def description_of(file: Any) -> Document:
     """What the file says beyond its pixels and their size, to keep as attributes."""
     page = file.pages.first
     texts = {"description": page.description, "software": page.software}
+    if "BinaryOnly" in page.description and file.is_ome:
+        texts["description"] = file.ome_metadata
     if file.is_imagej:
         texts |= {key.lower(): file.imagej_metadata.get(key) for key in ("Info", "Labels")}
     if page.photometric == tifffile.PHOTOMETRIC.PALETTE and page.colormap is not None:
         texts["colormap"] = page.colormap.tolist()
-    texts |= {"geotiff": page.geotiff_tags, "nodata": page.tags.valueof("GDAL_NODATA")}
+    texts |= {
+        "geotiff": page.geotiff_tags,
+        "nodata": page.tags.valueof("GDAL_NODATA"),
+        "gdal": page.tags.valueof("GDAL_METADATA"),
+        "micro_manager": (file.micromanager_metadata or {}).get("Summary"),
+        "white_is_zero": page.photometric == tifffile.PHOTOMETRIC.MINISWHITE,
+    }
+    if (orientation := int(page.tags.valueof("Orientation", 1))) != 1:
+        texts["orientation"] = orientation
     return json_attributes({key: text for key, text in texts.items() if text})
-
-
-@functools.lru_cache(1)
-def _ome_images(xml: str) -> list[ElementTree.Element]:
-    return ElementTree.fromstring(xml).findall("{*}Image")
-
-
-def _ome_steps(pixels: ElementTree.Element) -> dict[str, Step]:
-    fields = {axis: (f"PhysicalSize{axis.upper()}", "µm") for axis in "zyx"}
-    return _known(
-        {
-            axis: (pixels.get(name), pixels.get(f"{name}Unit", unit))
-            for axis, (name, unit) in (fields | {"t": ("TimeIncrement", "s")}).items()
-        }
-    )
-
-
-def _ome_channels(pixels: ElementTree.Element) -> list[Document]:
-    channels = pixels.findall("{*}Channel")
-    if not any(channel.get("Name") or channel.get("Color") for channel in channels):
-        return []
-    return [
-        {
-            "label": channel.get("Name", str(number)),
-            "color": f"{int(channel.get('Color', -1)) >> 8 & 0xFFFFFF:06X}",  # From signed RGBA.
-        }
-        for number, channel in enumerate(channels)
-    ]
-
-
-def _imagej_steps(page: Any, metadata: Document) -> dict[str, Step]:
-    unit = metadata.get("unit")
-    x, y = (1 / cells if cells else None for cells in _resolution(page))
-    steps = {
-        "x": (x, unit),
-        "y": (y, metadata.get("yunit", unit)),
-        "z": (metadata.get("spacing", 1), metadata.get("zunit", unit)),
-        "t": (metadata.get("finterval"), metadata.get("tunit", "s")),
-    }
-    return _known(steps)
-
-
-def _tag_steps(page: Any) -> dict[str, Step]:
-    micrometers = _MICROMETERS_PER_RESOLUTION_UNIT.get(page.tags.valueof("ResolutionUnit", 2))
-    cells = _resolution(page)
-    if not micrometers or not all(cells) or (micrometers > 1e4 and cells[0] in _SCREEN_RESOLUTIONS):
-        return {}
-    return _known({axis: (micrometers / n, "µm") for axis, n in zip("xy", cells, strict=True)})
-
-
-def _resolution(page: Any) -> list[float]:
-    """Cells per unit along x and y, or 0."""
-    fractions = (page.tags.valueof(name, (0, 1)) for name in ("XResolution", "YResolution"))
-    return [cells / units if units else 0 for cells, units in fractions]
-
-
-def _known(steps: dict[str, tuple[Any, Any]]) -> dict[str, Step]:
-    return {
-        axis: (float(size), _UNITS.get(unit))
-        for axis, (size, unit) in steps.items()
-        if size is not None and 0 < float(size) < math.inf
-    }

@@ -105,22 +105,21 @@ class EncodedPage:
 Page = RawArray | EncodedPage
 
 
-def pages_of(series: Any) -> list[Page]:
+def pages_of(series: Any) -> list[Page | None]:
+    """None stands for a plane that the series lists and no file holds."""
     key = series.keyframe
     if (offset := series.dataoffset) is not None and not series.is_multifile:
         # ImageJ describes only the first page of a large file.
         count = math.prod(series.shape) // math.prod(key.shaped)
-        pages: list[Page] = [_raw_page(key, key, offset + n * key.nbytes) for n in range(count)]
-        check_size(pages[0].path, offset + count * key.nbytes)
-        return pages
-    if missing := sum(page is None for page in series):
+        check_size(key.parent.filehandle.path, offset + count * key.nbytes)
+        return [_raw_page(key, key, offset + n * key.nbytes) for n in range(count)]
+    if series.kind == "mmstack" and (cut := [p for p in series if p is not None and not p.offset]):
         raise CorruptDataError(
-            f"{series.parent.filehandle.path}: {missing} of the {len(series)} planes that it lists "
-            "are missing. If it is one of a set of files, put all in one folder, under the names "
-            "that they were written with."
+            f"{cut[0].parent.filehandle.path} lacks planes that its index lists. It is cut short; "
+            "copy it again."
         )
     encodings: dict[int, Encoding] = {}
-    return [_page(page, encodings) for page in series]
+    return [None if page is None else _page(page, encodings) for page in series]
 
 
 def _page(page: Any, encodings: dict[int, Encoding]) -> Page:
@@ -153,10 +152,11 @@ def _workers(out: NDArray[Any], segment: Shape) -> int:
 
 @dataclass(frozen=True)
 class Planes:
-    """Cells whose last axes are y and x, with a table of where each plane lies."""
+    """Cells whose last axes are the rows and columns of pages, and where each plane lies."""
 
     pages: list[Page]
     # For each plane: its page, and there its separate sample, depth and interleaved sample.
+    # A plane that was never acquired has the page -1, and reads as zeros.
     table: NDArray[np.int64]
     plane_shape: Shape
     dtype: np.dtype[Any]
@@ -172,7 +172,8 @@ class Planes:
         for axis in range(self.table.ndim - 1):
             line = np.moveaxis(self.table, axis, -2)[(0,) * (self.table.ndim - 2)]
             segments = line[:, :3] // (1, 1, depth)
-            together.append(int((segments == segments[0]).all(axis=1).sum()))
+            is_shared = (segments == segments[0]).all(axis=1) & (line[:, 0] >= 0)
+            together.append(max(1, int(is_shared.sum())))
         return (*together, length, width)
 
     def __getitem__(self, box: Box) -> NDArray[Any]:
@@ -180,7 +181,10 @@ class Planes:
         wanted = defaultdict(list)
         for index in itertools.product(*map(range, table.shape[:-1])):
             page, separate, depth, sample = table[index].tolist()
-            wanted[page, separate].append((depth, sample, index))
+            if page < 0:
+                out[index] = 0
+            else:
+                wanted[page, separate].append((depth, sample, index))
 
         def fill(key: tuple[int, int]) -> None:
             (page, separate), planes = key, wanted[key]
