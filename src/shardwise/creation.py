@@ -35,7 +35,7 @@ from shardwise.jobs.journal import check_idle
 from shardwise.jobs.runner import Job
 from shardwise.jobs.target import Target, clear_node, create_in_turn, holds_node, unfinished_job
 from shardwise.layout.choose import Chunks, Shards, choose_layout
-from shardwise.nodes.documents import JOURNAL_KEY, create_node, find_node, read_node
+from shardwise.nodes.documents import create_node, find_node, is_unfinished, read_node
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store
 
@@ -162,12 +162,13 @@ def place_node(
     if holds_node(store, for_group=not is_array(document) and not overwrite):
         if overwrite:
             clear_node(store)
-        elif store.stat(JOURNAL_KEY) and not (exist_ok and find_node(store)):
+        elif is_unfinished(store) and not (exist_ok and find_node(store)):
             check_idle(store)
             raise unfinished_job(store, Job())
     if (existing := create_node(store, document)) is None:
         return None
     if not exist_ok or is_array(existing) != is_array(document):
+        check_idle(store)
         raise ExistsError(
             f"{store} already holds {_kind(existing)}. To replace it, pass overwrite=True."
         )

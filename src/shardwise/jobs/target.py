@@ -20,7 +20,7 @@ from shardwise.format.documents import NODE_KEYS, V3_KEY, Document, dump_documen
 from shardwise.jobs.journal import Journal, Rivals, Settings, check_idle
 from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
-from shardwise.nodes.documents import JOURNAL_KEY, publish_node, withdraw_node
+from shardwise.nodes.documents import JOURNAL_KEY, is_unfinished, publish_node, withdraw_node
 from shardwise.stores.base import Store
 from shardwise.stores.local.store import LocalStore
 from shardwise.stores.local.trees import can_move, move_tree, remove_tree
@@ -76,14 +76,14 @@ class Target:
         if self._is_occupied or beside:
             for place in filter(None, (store, beside)):
                 check_idle(place)
-        is_unfinished = self._is_occupied and bool(store.stat(JOURNAL_KEY))
+        was_begun = self._is_occupied and is_unfinished(store)
         is_midway = bool(beside and beside.child(_OLD).names())
-        if job.resume and beside and beside.stat(JOURNAL_KEY):
+        if job.resume and beside and is_unfinished(beside):
             self.work = beside
-        elif job.resume and is_unfinished:
+        elif job.resume and was_begun:
             return
         elif not job.overwrite and (self._is_occupied or is_midway):
-            raise self._taken(is_unfinished or is_midway)
+            raise self._taken(was_begun or is_midway)
         elif self._beside and (self._is_whole or is_midway):
             self.work = self._beside
         if self.work is beside and self._is_whole and not job.overwrite:
@@ -92,8 +92,8 @@ class Target:
     def _left_beside(self) -> Store | None:
         return self._beside if self._beside and os.path.isdir(str(self._beside)) else None
 
-    def _taken(self, is_unfinished: bool) -> ExistsError:
-        if is_unfinished:
+    def _taken(self, was_begun: bool) -> ExistsError:
+        if was_begun:
             return unfinished_job(self.store, self._job)
         return ExistsError(f"{self.store} already exists. To replace it, use overwrite.")
 
@@ -246,7 +246,7 @@ def create_in_turn(store: Store, create: Callable[[], T]) -> T:
             wait=tenacity.wait_random_exponential(0.02, max=2),
             stop=tenacity.stop_after_delay(_PATIENCE_SECONDS),
             retry_error_callback=lambda _: None,
-        )(store.stat, JOURNAL_KEY)
+        )(is_unfinished, store)
         return create()
 
 

@@ -106,9 +106,14 @@ def checked_node(document: Document, zarr_format: int, store: Store) -> Document
 def read_node(store: Store) -> Document:
     if (document := find_node(store)) is not None:
         return document
-    if store.stat(JOURNAL_KEY):
+    if is_unfinished(store):
         raise unfinished_error(store)
     raise NotFoundError(f"There is no Zarr array or group at {store}: it has no {V3_KEY}.")
+
+
+def is_unfinished(store: Store) -> bool:
+    """Whether a job there is at work, has failed or was killed."""
+    return store.stat(JOURNAL_KEY) is not None
 
 
 def unfinished_error(store: Store) -> NotFoundError:

@@ -16,9 +16,9 @@ from shardwise.format.documents import Document, group_document, is_array
 from shardwise.format.geometry import Shape
 from shardwise.hierarchy.as_dataset import open_hierarchy
 from shardwise.nodes.documents import (
-    JOURNAL_KEY,
     create_node,
     find_node,
+    is_unfinished,
     member_names,
     read_node,
     update_node,
@@ -40,7 +40,7 @@ class Owner(NamedTuple):
 
 def image_group(store: Store, given: Any, check: Callable[[Dataset], object]) -> Store:
     """The group to work on. A bare array that passes `check` is first moved into one."""
-    if not find_node(store) and not store.stat(JOURNAL_KEY) and find_node(store.child("0")):
+    if not find_node(store) and not is_unfinished(store) and find_node(store.child("0")):
         store = store.child("0")  # `create_array` makes no group around an array.
     document = read_node(store)
     if document.get("zarr_format") == 2:
@@ -50,7 +50,7 @@ def image_group(store: Store, given: Any, check: Callable[[Dataset], object]) ->
         )
     if not is_array(document):
         return store
-    if store.stat(JOURNAL_KEY):
+    if is_unfinished(store):
         raise ExistsError(f"{store} holds an unfinished job. Let that end first.")
     if (parent := store.parent()) is not None and _is_level(parent, _name(store)):
         return parent

@@ -13,7 +13,7 @@ from shardwise.format.documents import Document
 from shardwise.format.geometry import Box, Shape, whole_box
 from shardwise.format.metadata import parse_array
 from shardwise.format.selection import Indices
-from shardwise.nodes.documents import JOURNAL_KEY, find_node, read_node
+from shardwise.nodes.documents import find_node, is_unfinished, read_node
 from shardwise.stats.format.manifest import KEY, describe, parse_manifest
 from shardwise.stats.format.shard_versions import ABSENT, content_hash, current_versions, differ
 from shardwise.stats.format.stats_group import StatsGroup, origin_of, read_all
@@ -166,7 +166,7 @@ class TreeSnapshot(Snapshot):
 
 def read_group(store: Store) -> Document | None:
     document = find_node(store)
-    if document is None and store.stat(JOURNAL_KEY):
+    if document is None and is_unfinished(store):
         raise NotFoundError(
             f"The build of the statistics in {store} has not finished. "
             "Run it again with resume or overwrite."
