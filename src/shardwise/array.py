@@ -161,7 +161,7 @@ class Array:
         """Write `{coordinates: values}`, replacing each shard once."""
         if not isinstance(chunks, Mapping):
             raise ArgumentError("write_chunks takes a dict from chunk coordinates to values.")
-        cells = {coords: as_cells(self, values) for coords, values in chunks.items()}
+        cells = {coords: in_stored_terms(self, values) for coords, values in chunks.items()}
         whole_chunks.write_chunks(self._stored, cells)
 
     def delete_chunks(self, coords: whole_chunks.Coordinates) -> None:
@@ -198,7 +198,10 @@ class Array:
         names = self.dimension_names
         if names and hasattr(values, "encoding") and Counter(values.dims) == Counter(names):
             values = values.transpose(*names)
-        along, block = axis_number(axis, self.ndim, names), cast(as_cells(self, values), self.dtype)
+        along, block = (
+            axis_number(axis, self.ndim, names),
+            cast(in_stored_terms(self, values), self.dtype),
+        )
 
         def grown(now: StoredArray) -> Shape:
             shape = list(now.geometry.shape)
@@ -235,7 +238,7 @@ class Array:
     def _write(self, sel: Any, style: Style, values: Any) -> None:
         stored = self._stored
         request = selection_request(select(sel, stored.geometry.shape, style), writing=True)
-        rewritten = write(stored, request, as_cells(self, values))
+        rewritten = write(stored, request, in_stored_terms(self, values))
         if (rewrites := self._rewrites) is None or stored.geometry.slots == 1:
             return
         if len(rewrites) > 10_000:
@@ -263,7 +266,7 @@ class Indexer:
         self._array._write(sel, self._style, values)
 
 
-def as_cells(array: Array, values: Any) -> Any:
+def in_stored_terms(array: Array, values: Any) -> Any:
     """Put xarray's variables, and dates, in the array's CF terms. All else is cells already."""
     is_labelled = hasattr(values, "encoding") and hasattr(values, "dims")
     kind = getattr(getattr(values, "dtype", None), "kind", "?")

@@ -94,28 +94,35 @@ def map_all(function: Callable[[T], R], items: Sequence[T], workers: int) -> lis
 def prefetched(
     function: Callable[[T], R], items: Iterable[T], ahead: int
 ) -> Generator[R, None, None]:
-    """Like `map`, with the next `ahead` results under way while one is used."""
-    queue, threaded = iter(items), True
+    """Like `map`, with the next `ahead` results under way while one is used.
+
+    Threads do not survive a fork, so a child that goes on computes those results again.
+    """
+    queue, threaded, process = iter(items), True, os.getpid()
     pool = ThreadPoolExecutor(ahead, thread_name_prefix="shardwise")
 
-    def start(item: T) -> Callable[[], R]:
+    def start(item: T) -> tuple[T, Callable[[], R]]:
         nonlocal threaded
         if threaded:
             try:
-                return pool.submit(function, item).result
+                return item, pool.submit(function, item).result
             except RuntimeError:  # No new threads, as at exit: the caller does the rest.
                 threaded = False
-        return functools.partial(function, item)
+        return item, functools.partial(function, item)
 
     try:
         running = deque(map(start, itertools.islice(queue, ahead)))
         while running:
-            result = running.popleft()()
+            if os.getpid() != process:
+                process, pool = os.getpid(), ThreadPoolExecutor(ahead, "shardwise")
+                running = deque(start(item) for item, _ in running)
+            result = running.popleft()[1]()
             running.extend(map(start, itertools.islice(queue, 1)))
             yield result
     finally:
         # The garbage collector may close this in any thread, even one of the pool's own.
-        pool.shutdown(wait=False, cancel_futures=True)
+        if os.getpid() == process:
+            pool.shutdown(wait=False, cancel_futures=True)
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

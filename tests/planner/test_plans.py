@@ -65,9 +65,10 @@ def test_modelled_chunks_and_shards_equal_what_the_engine_explains(path):
     assert cost.shards == pytest.approx(np.mean([read.shards for read in seen]))
 
 
-def test_the_plate_takes_under_3000_files_and_a_view_decodes_at_most_4_times_itself():
+@pytest.mark.parametrize("reads", [None, (1, 1, 512, 512)])
+def test_the_plate_takes_under_3000_files_and_a_view_decodes_at_most_4_times_itself(reads):
     dataset = plate()
-    layouts = plan_dataset(dataset)
+    layouts = plan_dataset(dataset, reads=reads)
     shards = sum(
         math.prod(np.ceil(np.divide(array.cells.shape, layouts[path].shards)))
         for path, array in dataset.arrays.items()

@@ -66,14 +66,12 @@ class CropLoader:
             worker, workers = info.id, info.num_workers
             self._epoch += 1  # A persistent worker has a copy of us, which no set_epoch reaches.
         steps = itertools.count(worker * self._world_size + self._rank, workers * self._world_size)
-        rngs = (
-            np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(epoch, step)))
-            for step in steps
-        )
+        # Seeds, not generators: a batch that is drawn again after a fork must be the same.
+        seeds = (np.random.SeedSequence(self._seed, spawn_key=(epoch, step)) for step in steps)
         count = sys.maxsize if self._batches is None else len(range(worker, self._batches, workers))
         if self._reuse > 1:
-            return self._reusing(rngs, count)
-        return prefetched(self._fresh_batch, itertools.islice(rngs, count), _BATCHES_AHEAD)
+            return self._reusing(seeds, count)
+        return prefetched(self._fresh_batch, itertools.islice(seeds, count), _BATCHES_AHEAD)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -82,23 +80,23 @@ class CropLoader:
             base.register(CropLoader)
         return type(self)
 
-    def _fresh_batch(self, rng: np.random.Generator) -> Any:
-        picks, origins = self._pool.draw(rng, self._batch_size)
+    def _fresh_batch(self, seed: np.random.SeedSequence) -> Any:
+        picks, origins = self._pool.draw(np.random.default_rng(seed), self._batch_size)
         return self._batch(self._pool.read(picks, origins), picks, origins)
 
-    def _reusing(self, rngs: Iterator[np.random.Generator], count: int) -> Iterator[Any]:
+    def _reusing(self, seeds: Iterator[np.random.SeedSequence], count: int) -> Iterator[Any]:
         size = self._batch_size
         step = batches_per_buffer(self._pool, size, self._reuse)
 
-        def fill(job: tuple[int, np.random.Generator]) -> ShuffleBuffer:
-            done, rng = job
+        def fill(job: tuple[int, np.random.SeedSequence]) -> ShuffleBuffer:
+            done, rng = job[0], np.random.default_rng(job[1])
             return ShuffleBuffer(self._pool, rng, min(step, count - done) * size, self._reuse)
 
         def cut(job: tuple[ShuffleBuffer, slice]) -> Any:
             buffer, crops = job
             return self._batch(buffer.cut(crops), buffer.picks[crops], buffer.origins[crops])
 
-        buffers = prefetched(fill, zip(range(0, count, step), rngs, strict=False), 1)
+        buffers = prefetched(fill, zip(range(0, count, step), seeds, strict=False), 1)
         cuts = ((b, slice(at, at + size)) for b in buffers for at in range(0, len(b.picks), size))
         return prefetched(cut, cuts, _BATCHES_AHEAD)
 

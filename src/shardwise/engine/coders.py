@@ -32,6 +32,9 @@ class ForeignCodec:
             document["chunk_key_encoding"] = {"name": "v2", "configuration": {"separator": "."}}
             document["codecs"] = list(map(_respelled, codecs))
         else:
+            filters = list(metadata.codecs)
+            compressor = filters.pop() if document.get("compressor") else None
+            document |= {"filters": filters or None, "compressor": compressor}
             document["dimension_separator"] = "."
         last = metadata.codecs[-1] if metadata.codecs else {}
         self._is_blosc = isinstance(last, dict) and last.get("id", last.get("name")) == "blosc"

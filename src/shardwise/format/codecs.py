@@ -62,14 +62,14 @@ def v3_pipeline(codecs: Sequence[Any], dtype: np.dtype[Any], rank: int) -> Pipel
     return _pipeline(order, dtype.newbyteorder(">") if endian == "big" else dtype, stages)
 
 
-def v2_pipeline(document: Document, dtype: np.dtype[Any], rank: int) -> Pipeline | None:
-    if document["order"] not in ("C", "F"):
-        raise ValueError(f"the order {document['order']!r} is neither 'C' nor 'F'")
-    order = tuple(range(rank) if document["order"] == "C" else reversed(range(rank)))
+def v2_pipeline(
+    layout: str, codecs: Sequence[Document], dtype: np.dtype[Any], rank: int
+) -> Pipeline | None:
+    if layout not in ("C", "F"):
+        raise ValueError(f"the order {layout!r} is neither 'C' nor 'F'")
+    order = tuple(range(rank) if layout == "C" else reversed(range(rank)))
     stages = []
-    for codec in [*(document.get("filters") or []), document.get("compressor")]:
-        if codec is None:
-            continue
+    for codec in codecs:
         settings = dict(codec)
         if settings["id"] == "blosc":
             shuffle = settings.get("shuffle", 1)

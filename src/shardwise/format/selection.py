@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwise.errors import SelectionError
-from shardwise.format.geometry import Shape
+from shardwise.format.geometry import Box, Shape
 
 Style = Literal["numpy", "outer", "points"]
 Indices = NDArray[np.int64]
@@ -90,6 +90,24 @@ def select(key: Any, shape: Shape, style: Style = "numpy") -> Selection:
         at = listed_dim if adjacent and style == "numpy" else 0
         return _with_listed(listed, at, result, factors, shape)
     return Selection(tuple(result), tuple(factors), is_scalar=not result and not ellipses)
+
+
+def select_ranges(key: Any, shape: Shape) -> tuple[tuple[range, ...], Selection]:
+    """The cells along each axis, for an index of integers and slices."""
+    selection = select(key, shape)
+    ranges = tuple(factor.cells for factor in selection.factors if isinstance(factor, Stretch))
+    if len(ranges) != len(shape) or len(ranges) != len(selection.factors):
+        raise SelectionError(f"Expected integers and slices, but no lists or masks: {key!r:.80}.")
+    return ranges, selection
+
+
+def parse_box(key: Any, shape: Shape) -> tuple[Box, Shape]:
+    """The cells that an index names, and the shape that NumPy would give them."""
+    ranges, selection = select_ranges(key, shape)
+    if any(cells.step != 1 for cells in ranges):
+        raise SelectionError(f"A box is made of integers and step-1 slices, unlike {key}.")
+    box = tuple(slice(cells.start, cells.stop) if cells else slice(0, 0) for cells in ranges)
+    return box, selection.shape
 
 
 def _classify(item: Any) -> Any:

@@ -19,6 +19,12 @@ _DECODE_SECONDS_PER_BYTE = 1.4e-9
 _SECONDS_PER_CHUNK = 3e-6
 _SECONDS_PER_ROW = 6e-9  # Each run of cells that is copied out of a chunk.
 _CORES = 4
+# The more index an array has, the more often a read must fetch a shard's index, since the arrays
+# of a dataset share one cache. At this many bytes, every second read does.
+_CACHED_INDEX_BYTES = 64 << 20
+_INDEX_ENTRY_BYTES = 16
+_INDEX_SECONDS_PER_BYTE = 1e-9
+_INDEX_TRIP_SECONDS = 1e-3  # Large arrays lie on servers, and the chunks wait for this call.
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ _STORAGES = {
 
 
 class Cost(NamedTuple):
-    """Of one read, once the indexes of its shards are cached."""
+    """Of one read. Only `seconds` counts the indexes that are not cached."""
 
     seconds: float
     chunks: float
@@ -95,7 +101,18 @@ def read_cost(geometry: Geometry, itemsize: int, read: Shape, storage: Storage) 
     seconds = (
         (decoding + rows * _SECONDS_PER_ROW) * (1 + (_CORES - 1) / chunks) / _CORES
         + shards * storage.open_seconds
+        + shards * _index_seconds(geometry, storage)
         + requests * storage.request_seconds
         + shards * runs * span / storage.bytes_per_second
     )
     return Cost(seconds, chunks, shards, requests, chunks * chunk_bytes)
+
+
+def _index_seconds(geometry: Geometry, storage: Storage) -> float:
+    """The mean time that a read waits for the index of one shard."""
+    if geometry.slots == 1:
+        return 0
+    total = math.prod(geometry.chunk_grid) * _INDEX_ENTRY_BYTES
+    nbytes = min(geometry.slots, storage.max_slots) * _INDEX_ENTRY_BYTES
+    fetch = _INDEX_TRIP_SECONDS + nbytes * _INDEX_SECONDS_PER_BYTE
+    return fetch * total / (total + _CACHED_INDEX_BYTES)

@@ -26,6 +26,8 @@ def open_store(location: Any, access: Access, storage_options: StorageOptions = 
         return _open_zarr_object(location, access, storage_options)
     if not (text := os.fsdecode(location)):
         raise ArgumentError("Expected a path, a URL or a zarr-python object, not ''.")
+    if "\0" in text or re.match(r"(?i)file:.*%00", text):
+        raise ArgumentError("A path or URL cannot hold a NUL character.")
     if match := re.match(r"file:(//(localhost)?)?(?=/)", text, re.IGNORECASE):
         text = unquote(text[match.end() :])
     elif re.match(r"\s*[A-Za-z][\w+.:-]*://", text):

@@ -193,6 +193,8 @@ class Store(ABC):
 def clean_path(path: str) -> str:
     """A relative path with plain slashes that cannot leave its root."""
     parts = [part for part in path.split("/") if part not in ("", ".")]
-    if ".." in parts or "\0" in path:
+    if "\0" in path:
+        raise ArgumentError(f"The name {path!r} holds a NUL character.")
+    if ".." in parts:
         raise ArgumentError(f"The name {path!r} would lead outside its group.")
     return "/".join(parts)

@@ -9,10 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from shardwise.array import stored_of
+from shardwise.array import in_stored_terms, stored_of
 from shardwise.engine.write import broadcast, cast
-from shardwise.errors import ArgumentError, SelectionError
-from shardwise.format.geometry import Box, Shape, box_shape
+from shardwise.errors import ArgumentError
+from shardwise.format.geometry import box_shape
+from shardwise.format.selection import parse_box
 from shardwise.opening import open_array
 from shardwise.stores import StorageOptions
 from shardwise.text import Size, parse_size
@@ -40,9 +41,10 @@ class TileWriter:
         locking: bool = True,
     ) -> None:
         check_blend(blend)
-        self._stored = stored = stored_of(
-            open_array(array, "r+", storage_options=storage_options, fsync=fsync, locking=locking)
+        self._array = open_array(
+            array, "r+", storage_options=storage_options, fsync=fsync, locking=locking
         )
+        self._stored = stored = stored_of(self._array)
         self._tiling, self._blend, owned = tiling, None, None
         if tiling is not None:
             grid, owned = grid_for(tiling, stored.geometry)
@@ -64,21 +66,21 @@ class TileWriter:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.close()
-        elif self._stop_writes():
+        elif os.getpid() == self._process and self._stop_writes():
             self._assembler.abandon()
 
     def __setitem__(self, box: Any, values: Any) -> None:
         """Assign to integers and step-1 slices as NumPy would. The last write wins."""
         if self._blend and self._blend.mixes:
             raise ArgumentError(f"With blend={self._blend.name!r}, use add(tile, values).")
-        cells, shape = _parse_box(box, self._stored.geometry.shape)
+        cells, shape = parse_box(box, self._stored.geometry.shape)
         if (owned := self._owned) is not None and not all(
             shard in owned for shard in self._stored.geometry.shards_touched(cells)
         ):
             raise ArgumentError(f"The box {box} reaches outside the shards of this partition.")
         values = as_numpy(values) if hasattr(values, "detach") else values
-        values = cast(values, self._stored.metadata.dtype)
-        if values.shape != shape or len(shape) < len(cells):
+        values = cast(in_stored_terms(self._array, values), self._stored.metadata.dtype)
+        if values.shape != shape or shape != box_shape(cells):
             values = broadcast(values, shape).reshape(box_shape(cells))
         self._write(Patch(cells, values))
 
@@ -110,8 +112,7 @@ class TileWriter:
                 )
 
     def _write(self, piece: Patch, tile: Tile | None = None) -> None:
-        if os.getpid() != self._process:
-            raise ArgumentError("A TileWriter serves one process. Open one in each.")
+        self._check_process()
         with self._idle:
             if self._closed:
                 raise ArgumentError(f"The TileWriter for {self._stored.store} is closed.")
@@ -127,8 +128,13 @@ class TileWriter:
                 self._writes -= 1
                 self._idle.notify_all()
 
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise ArgumentError("A TileWriter serves one process. Open one in each.")
+
     def _stop_writes(self) -> bool:
         """Wait for the writes of other threads. False if the writer was closed before."""
+        self._check_process()
         with self._idle:
             was_open, self._closed = not self._closed, True
             self._warning.detach()
@@ -143,25 +149,3 @@ def _warn_unclosed(place: str, process: int) -> None:
             "written. Use it in a `with` block.",
             stacklevel=3,
         )
-
-
-def _parse_box(key: Any, shape: Shape) -> tuple[Box, Shape]:
-    """The cells that an index names, and the shape that NumPy would give them."""
-    parts = list(key) if isinstance(key, tuple) else [key]
-    gap = next((n for n, part in enumerate(parts) if part is ...), len(parts))
-    parts[gap : gap + 1] = [slice(None)] * (len(shape) - len(parts) + (gap < len(parts)))
-    if len(parts) != len(shape):
-        raise SelectionError(f"The box {key} has too many axes for an array of shape {shape}.")
-    box, kept = [], []
-    for part, length in zip(parts, shape, strict=True):
-        if isinstance(part, slice) and part.step in (None, 1):
-            start, stop, _ = part.indices(length)
-            box.append(slice(start, max(start, stop)))
-            kept.append(max(0, stop - start))
-        elif not isinstance(part, int | np.integer) or isinstance(part, bool):
-            raise SelectionError(f"A box is made of integers and step-1 slices, unlike {key}.")
-        elif -length <= (cell := operator.index(part)) < length:
-            box.append(slice(cell % length, cell % length + 1))
-        else:
-            raise SelectionError(f"The box {key} lies outside the array of shape {shape}.")
-    return tuple(box), tuple(kept)

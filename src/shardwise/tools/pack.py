@@ -21,7 +21,7 @@ from shardwise.jobs.runner import Job, progress_bar
 from shardwise.jobs.source import Source
 from shardwise.jobs.target import Target, folder_beside, write_members
 from shardwise.nodes.documents import JOURNAL_KEY, find_node, publish_node, read_node
-from shardwise.stores import StorageOptions, open_store
+from shardwise.stores import StorageOptions, check_no_nul, open_store
 from shardwise.stores.base import ANY_VERSION, Access, Conflict, Entry, Part, Store, Version
 from shardwise.stores.local.files import File, FileRange, part_length
 from shardwise.stores.local.store import LocalStore
@@ -151,6 +151,7 @@ class ArchiveTarget:
 
 
 def _location(target: Any) -> str:
+    check_no_nul(target)
     return os.fsdecode(target).rstrip("/") if isinstance(target, str | os.PathLike) else ""
 
 

@@ -14,6 +14,7 @@ from shardwise.copying.dataset import Dataset
 from shardwise.errors import ArgumentError, CorruptDataError, needs_extra
 from shardwise.format.dtypes import dump_type, storable_dtype
 from shardwise.format.geometry import Box, Shape
+from shardwise.sources.netcdf.deflated import read_deflated
 from shardwise.sources.netcdf.series import open_series
 from shardwise.sources.netcdf.variables import Contents, Variable, reading
 
@@ -30,6 +31,8 @@ class _Cells:
     chunks: Shape
 
     def __getitem__(self, box: Box) -> Any:
+        if (inflated := read_deflated(self.path, self.name, box)) is not None:
+            return inflated
         with reading(f"{self.name!r} in {self.path}"), h5py.File(self.path) as file:
             dataset = file[self.name]
             rank = dataset.ndim

@@ -14,6 +14,7 @@ from shardwise.copying.dataset import Dataset
 from shardwise.format.dtypes import storable_dtype
 from shardwise.format.geometry import Box, Shape, box_shape
 from shardwise.sources.netcdf.classic_size import needed_bytes
+from shardwise.sources.netcdf.deflated import read_deflated
 from shardwise.sources.netcdf.series import open_series
 from shardwise.sources.netcdf.variables import Contents, Variable, reading
 from shardwise.sources.raw_array import check_size
@@ -28,8 +29,11 @@ class _Cells:
     shape: Shape
     dtype: np.dtype[Any]
     chunks: Shape
+    is_deflated: bool
 
     def __getitem__(self, box: Box) -> NDArray[Any]:
+        if self.is_deflated and (inflated := read_deflated(self.path, self.name, box)) is not None:
+            return inflated
         with reading(f"{self.name!r} in {self.path}"), netCDF4.Dataset(self.path) as file:
             variable = file[self.name]
             variable.set_auto_maskandscale(False)
@@ -70,7 +74,9 @@ def _add_group(contents: Contents, path: str, group: Any) -> None:
             attributes = {"enum": variable.datatype.enum_dict} | attributes
         stored = variable.chunking()
         chunks = tuple(stored) if isinstance(stored, list) else run_of_cells(shape, dtype)
-        cells = _Cells(contents.path, join(path, name), shape, dtype, chunks)
+        # A variable that is named like a dimension may have another name in HDF5.
+        is_deflated = (variable.filters() or {}).get("zlib", False) and name not in group.dimensions
+        cells = _Cells(contents.path, join(path, name), shape, dtype, chunks, is_deflated)
         contents.variables[cells.name] = Variable(cells, variable.dimensions, attributes)
     for name, member in group.groups.items():
         _add_group(contents, join(path, name), member)

@@ -2,24 +2,27 @@
 
 import configparser
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 from shardwise.errors import ArgumentError
 from shardwise.stores.remote.settings import Service
 
 ENDPOINT_VARIABLES = {
     "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
-    "gs": ("GOOGLE_BASE_URL",),
+    "gs": ("GOOGLE_BASE_URL", "STORAGE_EMULATOR_HOST"),
     "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
 }
 _CONNECTION_STRING = {
-    "AccountName": "account_name",
-    "AccountKey": "account_key",
-    "BlobEndpoint": "endpoint",
-    "SharedAccessSignature": "sas_key",
+    "accountname": "account_name",
+    "accountkey": "account_key",
+    "blobendpoint": "endpoint",
+    "sharedaccesssignature": "sas_key",
 }
+_AZURE_SUFFIX = "core.windows.net"
 _AWS_CREDENTIALS = ("access_key_id", "skip_signature", "credential_provider")
 
 
@@ -69,10 +72,7 @@ def _azure_defaults(options: dict[str, Any]) -> dict[str, Any]:
     """This removes `connection_string`."""
     given = options.pop("connection_string", None)
     text = given or os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "")
-    fields = (part.strip().partition("=") for part in text.split(";"))
-    found = {
-        _CONNECTION_STRING[name]: value for name, _, value in fields if name in _CONNECTION_STRING
-    }
+    found = _parse_connection_string(text)
     account = options.get("account_name")
     if not given and account and account != found.get("account_name", account):
         return {}
@@ -81,12 +81,32 @@ def _azure_defaults(options: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
+def _parse_connection_string(text: str) -> dict[str, Any]:
+    parts = (part.partition("=") for part in text.split(";"))
+    fields = {name.strip().lower(): value.strip() for name, _, value in parts}
+    if fields.get("usedevelopmentstorage", "").lower() == "true":
+        raise ArgumentError(
+            "In place of UseDevelopmentStorage=true, give the emulator's full connection string, "
+            "with its BlobEndpoint."
+        )
+    found = {option: fields[name] for name, option in _CONNECTION_STRING.items() if name in fields}
+    if (suffix := fields.get("endpointsuffix", _AZURE_SUFFIX)) != _AZURE_SUFFIX:
+        if not found.keys() & {"account_name", "endpoint"}:
+            raise ArgumentError("A connection string with an EndpointSuffix needs an AccountName.")
+        scheme = fields.get("defaultendpointsprotocol", "https").lower()
+        found.setdefault("endpoint", f"{scheme}://{found.get('account_name')}.blob.{suffix}")
+    if "endpoint" in found:  # The form in which Azure hands out a signature names no account.
+        url = urlsplit(found["endpoint"])
+        found.setdefault("account_name", url.path.strip("/") or url.netloc.partition(".")[0])
+    return found
+
+
 def _aws_defaults(options: dict[str, Any]) -> dict[str, Any]:
     """This removes `profile`."""
     variables = {n[4:].lower(): v for n, v in os.environ.items() if n.startswith("AWS_") and v}
     defaults = {}
     chosen = options.pop("profile", None)
-    name = chosen or variables.get("profile")
+    name = chosen or variables.get("profile") or variables.get("default_profile")
     profile = _aws_profile(name or "default", variables)
     if "region" in profile and not {"region", "default_region"} & variables.keys():
         defaults["region"] = profile["region"]
@@ -118,4 +138,12 @@ def _aws_profile(name: str, variables: Mapping[str, str]) -> dict[str, str]:
         except (configparser.Error, UnicodeError):  # Its message quotes the file's lines.
             raise ArgumentError(f"{file} is not a valid AWS settings file.") from None
     sections = filter(parser.has_section, (f"profile {name}", name))
-    return {key: value for section in sections for key, value in parser.items(section)}
+    profile = {key: value for section in sections for key, value in parser.items(section)}
+    services = f"services {profile.get('services')}"
+    if "services" in profile and not parser.has_section(services):
+        raise ArgumentError(f"The AWS profile {name!r} needs the section [{services}].")
+    # Settings for S3 alone are nested, and outrank the profile's own.
+    for nested in (profile.get("s3", ""), parser.get(services, "s3", fallback="")):
+        if match := re.search(r"^\s*endpoint_url\s*=\s*(\S+)", nested, re.MULTILINE):
+            profile["endpoint_url"] = match[1]
+    return profile

@@ -1,6 +1,7 @@
 """Read ranges and listings, in whichever way a server allows."""
 
 import warnings
+from array import array
 from collections.abc import Iterator
 
 from shardwise.errors import StoreError
@@ -31,19 +32,35 @@ def describe(connection: Connection, key: str) -> ObjectVersion:
 
 
 def list_pages(connection: Connection, prefix: str) -> Iterator[list[Entry]]:
-    """Keys come in order, so a listing that breaks off goes on after the last one."""
-    pages, after = None, None
+    """Each key once. A listing that breaks off goes on after its last key if it is sorted.
+
+    One that is not, as in S3's directory buckets, starts again and skips what it has given.
+    """
+    is_sorted = not connection.settings.bucket.endswith("--x-s3")
+    pages: Iterator[list[Entry]] | None = None
+    last, skipped_ahead = "", False
+    given, repeats = array("q"), set[int]()  # Hashes of keys, which take far less memory.
 
     def next_page() -> list[Entry]:
-        nonlocal pages
-        running, pages = pages or connection.client.pages(prefix, after), None
-        page = next(running, [])
-        pages = running
-        return page
+        nonlocal pages, last, is_sorted, skipped_ahead, repeats
+        while True:
+            running, pages = pages, None
+            if running is None:
+                skipped_ahead, repeats = is_sorted and bool(last), set(given)
+                running = connection.client.pages(prefix, last if skipped_ahead else None)
+            page = next(running, [])
+            # A folder's marker is listed without its slash, so it may seem out of order.
+            keys = [last, *(entry.key for entry in page if entry.size)]
+            last, is_sorted = keys[-1], is_sorted and keys == sorted(keys)
+            if skipped_ahead and not is_sorted:
+                continue
+            pages, fresh = running, [entry for entry in page if hash(entry.key) not in repeats]
+            if fresh or not page:
+                return fresh
 
     while page := connection.retry(next_page):
+        given.extend(hash(entry.key) for entry in page)
         yield page
-        after = page[-1].key
 
 
 def read_range(

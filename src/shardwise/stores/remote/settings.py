@@ -24,7 +24,8 @@ _ALIASES = {
     "anon": "skip_signature",
     "key": "access_key_id",
     "secret": "secret_access_key",
-    "endpoint_url": "endpoint",
+    **dict.fromkeys(("endpoint_url", "endpoint_url_s3", "google_base_url"), "endpoint"),
+    **dict.fromkeys(("azure_endpoint", "azure_storage_endpoint"), "endpoint"),
     "region_name": "region",
     "requester_pays": "request_payer",
     "headers": "default_headers",
@@ -65,6 +66,8 @@ def parse_location(url: str, storage_options: Mapping[str, Any] | None) -> tuple
     if service == "az" and "@" in bucket:
         bucket, _, host = bucket.partition("@")
         options.setdefault("account_name", host.partition(".")[0])
+        if "." in host and not host.lower().endswith(".core.windows.net"):
+            options.setdefault("endpoint", f"https://{host.replace('.dfs.', '.blob.', 1)}")
     if not re.fullmatch(r"[\w.$-]+", bucket, re.ASCII):
         raise ArgumentError(
             f"Expected a URL like {service}://bucket/path. Credentials and a server's address "
