@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 import shardwise as sw
 from shardwise.sources import open_dataset
+from shardwise.sources.netcdf.deflated import read_deflated
 
 IRIS = Path(iris_sample_data.path)
 DAYS, HOURS = "days since 2000-01-01", "hours since 2000-01-01"
@@ -302,3 +303,15 @@ def test_dates_order_the_files_rather_than_a_counter(tmp_path, out):
         dates = {"date": ("time", [day], {"units": DAYS})}
         xr.Dataset(dates, {"time": [0]}).to_netcdf(tmp_path / f"{name}.nc")
     assert sw.convert(tmp_path / "*.nc", out)["date"][...].tolist() == [0, 31]
+
+
+@pytest.mark.parametrize(("dtype", "shuffle"), [("<f4", True), (">i2", True), (">f8", False)])
+def test_deflated_chunks_are_inflated_outside_the_library(tmp_path, dtype, shuffle):
+    values, path = np.arange(150 * 210).reshape(150, 210).astype(dtype), tmp_path / "a.h5"
+    with h5py.File(path, "w") as file:
+        layout = {"chunks": (100, 100), "compression": "gzip", "shuffle": shuffle}
+        file.create_dataset("whole", data=values, **layout)
+        file.create_dataset("part", values.shape, dtype, fillvalue=9, **layout)[:100] = 1
+    box = np.s_[7:150, 95:205]
+    assert_array_equal(read_deflated(str(path), "whole", box), values[box])
+    assert_array_equal(sw.convert(path, tmp_path / "out")["part"][99:101, 0], [1, 9])

@@ -23,8 +23,9 @@ _CORES = 4
 # of a dataset share one cache. At this many bytes, every second read does.
 _CACHED_INDEX_BYTES = 64 << 20
 _INDEX_ENTRY_BYTES = 16
-_INDEX_SECONDS_PER_BYTE = 1e-9
-_INDEX_TRIP_SECONDS = 1e-3  # Large arrays lie on servers, and the chunks wait for this call.
+_INDEX_SECONDS_PER_BYTE = 1e-10
+# Large arrays lie on servers, where a call takes a millisecond and dozens are in flight.
+_INDEX_TRIP_SECONDS = 30e-6
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardwise.array import Array
 from shardwise.copying.dataset import Cells
-from shardwise.errors import ArgumentError, SelectionError
+from shardwise.errors import ArgumentError
 from shardwise.format.geometry import Shape
-from shardwise.format.selection import Stretch, select
+from shardwise.format.selection import select_ranges
 from shardwise.threads import run_all
 
 Ranges = tuple[range, ...]  # Ascending, along each axis.
@@ -38,12 +38,9 @@ class View(ABC):
         return np.asarray(self[...], dtype)
 
     def __getitem__(self, key: Any) -> Any:
-        selection = select(key, self.shape)
-        stretches = [factor for factor in selection.factors if isinstance(factor, Stretch)]
-        if len(stretches) != self.ndim:
-            raise SelectionError(f"{self!r} takes integers and slices, but no lists or masks.")
-        order = tuple(slice(None, None, 1 if s.cells.step > 0 else -1) for s in stretches)
-        cells = tuple(s.cells[way] for s, way in zip(stretches, order, strict=True))
+        ranges, selection = select_ranges(key, self.shape)
+        order = tuple(slice(None, None, 1 if along.step > 0 else -1) for along in ranges)
+        cells = tuple(along[way] for along, way in zip(ranges, order, strict=True))
         values = self._read(cells)[order].reshape(selection.shape)
         return values[()] if selection.is_scalar else values
 

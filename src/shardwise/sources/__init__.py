@@ -14,12 +14,14 @@ from shardwise.hierarchy.as_dataset import open_hierarchy
 from shardwise.ome.plan_levels import with_label_levels
 from shardwise.sources.files import is_plain, names_a_data_file, open_files
 from shardwise.stats.format.manifest import KEY
-from shardwise.stores import StorageOptions, open_store
+from shardwise.stores import StorageOptions, check_no_nul, open_store
 from shardwise.stores.base import Access, Store
 
 
 def open_dataset(source: Any, storage_options: StorageOptions = None) -> Dataset:
     """Only metadata is read. Each node has the attributes that it needs in Zarr v3."""
+    for path in source if isinstance(source, list | tuple) else [source]:
+        check_no_nul(path)
     if isinstance(source, Array | Group):
         return _open_zarr(store_of(source))
     if isinstance(source, list | tuple) or (_is_local(source) and is_plain(source)):

@@ -26,8 +26,7 @@ def open_store(location: Any, access: Access, storage_options: StorageOptions = 
         return _open_zarr_object(location, access, storage_options)
     if not (text := os.fsdecode(location)):
         raise ArgumentError("Expected a path, a URL or a zarr-python object, not ''.")
-    if "\0" in text or re.match(r"(?i)file:.*%00", text):
-        raise ArgumentError("A path or URL cannot hold a NUL character.")
+    check_no_nul(text)
     if match := re.match(r"file:(//(localhost)?)?(?=/)", text, re.IGNORECASE):
         text = unquote(text[match.end() :])
     elif re.match(r"\s*[A-Za-z][\w+.:-]*://", text):
@@ -39,6 +38,12 @@ def open_store(location: Any, access: Access, storage_options: StorageOptions = 
     if storage_options:
         raise ArgumentError(f"storage_options apply to URLs, and {text} is a local path.")
     return _open_path(Path(os.path.realpath(os.path.expanduser(text))), access)
+
+
+def check_no_nul(location: Any) -> None:
+    text = os.fsdecode(location) if isinstance(location, str | os.PathLike) else ""
+    if "\0" in text or re.match(r"(?i)file:.*%00", text):  # A URL may hold a secret: not quoted.
+        raise ArgumentError("A path or URL cannot hold a NUL character.")
 
 
 def _open_path(path: Path, access: Access) -> Store:
