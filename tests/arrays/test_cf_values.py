@@ -119,7 +119,7 @@ def test_deleting_a_chunk_keeps_what_was_appended_since(path, shards):
     assert sw.open(path)[...].tolist() == [0, 0, 0, 0, 0, 7, 7]
 
 
-@pytest.mark.parametrize("name", ["a\0b", "a\0*.nc", "s3://bucket/a\0", "file:///a%00b"])
+@pytest.mark.parametrize("name", ["a\0b", "a\0*.nc", "s3://bucket/a\0", "file://{}%00b"])
 def test_a_nul_in_a_path_is_named(path, name):
     array = sw.create_array(path, data=np.ones(2))
     for call in (
@@ -132,4 +132,4 @@ def test_a_nul_in_a_path_is_named(path, name):
         lambda text: sw.verify(array, against=text),
     ):
         with pytest.raises(sw.ShardwiseError, match="NUL"):
-            call(name)
+            call(name.format(path))

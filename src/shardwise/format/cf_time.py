@@ -54,12 +54,12 @@ def parse_clock(units: str, calendar: str, where: str) -> Clock:
 
 
 def common_units(clocks: Mapping[str, Clock]) -> str:
-    """Units that divide all of these, so that whole numbers stay whole."""
+    """Units that divide all of these, so that whole numbers stay whole. None is in nanoseconds."""
     finest = min(clocks, key=lambda units: clocks[units].tick)
     origin = clocks[finest].origin
     tick = math.gcd(*(n for clock in clocks.values() for n in (clock.tick, clock.origin - origin)))
     words = (word for word in _UNITS if not tick % _nanoseconds(timedelta(**{word: 1})))
-    return f"{next(words, 'nanoseconds')} {finest.split(maxsplit=1)[1]}"
+    return f"{next(words)} {finest.split(maxsplit=1)[1]}"
 
 
 def count_times(

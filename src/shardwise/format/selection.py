@@ -103,8 +103,14 @@ def select_ranges(key: Any, shape: Shape) -> tuple[tuple[range, ...], Selection]
 
 def parse_box(key: Any, shape: Shape) -> tuple[Box, Shape]:
     """The cells that an index names, and the shape that NumPy would give them."""
-    ranges, selection = select_ranges(key, shape)
-    if any(cells.step != 1 for cells in ranges):
+    try:
+        ranges, selection = select_ranges(key, shape)
+    except SelectionError as error:
+        raise SelectionError(f"This is no box of the array. {error}") from None
+    adds_axes = len(selection.shape) > sum(
+        isinstance(factor, Stretch) and factor.dim is not None for factor in selection.factors
+    )
+    if adds_axes or any(cells.step != 1 for cells in ranges):
         raise SelectionError(f"A box is made of integers and step-1 slices, unlike {key}.")
     box = tuple(slice(cells.start, cells.stop) if cells else slice(0, 0) for cells in ranges)
     return box, selection.shape

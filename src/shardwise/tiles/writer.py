@@ -80,7 +80,7 @@ class TileWriter:
             raise ArgumentError(f"The box {box} reaches outside the shards of this partition.")
         values = as_numpy(values) if hasattr(values, "detach") else values
         values = cast(in_stored_terms(self._array, values), self._stored.metadata.dtype)
-        if values.shape != shape or shape != box_shape(cells):
+        if values.shape != shape or len(shape) < len(cells):
             values = broadcast(values, shape).reshape(box_shape(cells))
         self._write(Patch(cells, values))
 

@@ -182,6 +182,8 @@ def _common_time_terms(
                 clocks |= {text: parse_clock(text, calendar, name) for text in (first, units)}
             except ArgumentError as error:
                 raise ArgumentError(f"{refusal} units {units!r} and {first!r}.") from error
+            if any(clock.tick == 1 for clock in clocks.values()):
+                raise ArgumentError(f"{refusal} units {units!r}, and floats lose nanoseconds.")
     return {"units": common_units(clocks), "calendar": calendar} if clocks else {}
 
 
