@@ -36,7 +36,7 @@ class Member:
         return tuple(whole if leader is None else lengths[leader] for leader, whole in axes)
 
 
-class Source:
+class CropSource:
     """An image, with the arrays that are cropped alike."""
 
     def __init__(self, arrays: Sequence[Any], crop: PerAxis) -> None:
@@ -84,7 +84,7 @@ class Pool:
         if not groups or not all(groups):
             raise ArgumentError("CropLoader needs at least one array.")
         self.is_paired = isinstance(entries[0], tuple)
-        self.sources = [Source(group, crop) for group in groups]
+        self.sources = [CropSource(group, crop) for group in groups]
         self.kinds = self.sources[0].kinds
         for number, source in enumerate(self.sources):
             if source.kinds != self.kinds:
@@ -169,5 +169,5 @@ def _match_from_last(own: Shape, theirs: Shape, cropped: Container[int]) -> list
     return leaders
 
 
-def _describe(source: Source) -> str:
+def _describe(source: CropSource) -> str:
     return " with ".join(f"{shape} {dtype}" for shape, dtype in source.kinds)

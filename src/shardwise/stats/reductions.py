@@ -15,7 +15,7 @@ from shardwise.format.geometry import Shape
 from shardwise.format.selection import Indices
 from shardwise.kernel import _reduce
 from shardwise.stats.query.arguments import axis_numbers
-from shardwise.stats.regions import Index, outer
+from shardwise.stats.regions import AxisIndex, outer
 
 Statistic = Literal["sum", "mean", "count", "std", "min", "max"]
 STATISTICS: tuple[Statistic, ...] = get_args(Statistic)
@@ -198,7 +198,7 @@ def _exact_sum(part: Partial, decoding: Decoding) -> NDArray[Any]:
 class Weights:
     factors: dict[tuple[int, ...], Floats]  # By their axes, in rising order.
 
-    def of(self, indexes: Sequence[Index]) -> Floats:
+    def of(self, indexes: Sequence[AxisIndex]) -> Floats:
         """The weights of a product of cells, with length 1 along the axes that they ignore."""
         found = (
             np.expand_dims(

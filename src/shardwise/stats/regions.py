@@ -16,15 +16,15 @@ from shardwise.format.cached import cached_property
 from shardwise.format.geometry import Box, Shape
 from shardwise.format.selection import Indices, select
 
-Index = slice | Indices
+AxisIndex = slice | Indices
 
 
 class Part(NamedTuple):
     """The share of one axis in a piece that is read at once."""
 
-    cells: Index
+    cells: AxisIndex
     edges: Indices | None  # Of the groups among those cells. None if each cell stays apart.
-    places: Index
+    places: AxisIndex
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,17 +112,17 @@ def _expand(starts: Indices, stops: Indices) -> Indices:
     return np.arange(len(shifts)) + shifts
 
 
-def _index(starts: Indices, stops: Indices) -> Index:
+def _index(starts: Indices, stops: Indices) -> AxisIndex:
     if len(starts) == 1 or (starts[1:] == stops[:-1]).all():
         return slice(int(starts[0]), int(stops[-1]))
     return _expand(starts, stops)
 
 
-def listed(index: Index) -> Indices:
+def listed(index: AxisIndex) -> Indices:
     return np.arange(index.start, index.stop) if isinstance(index, slice) else index
 
 
-def outer(indexes: Sequence[Index]) -> tuple[Any, ...]:
+def outer(indexes: Sequence[AxisIndex]) -> tuple[Any, ...]:
     """A NumPy index for the product of one index per axis."""
     if sum(not isinstance(index, slice) for index in indexes) < 2:
         return tuple(indexes)
@@ -130,7 +130,7 @@ def outer(indexes: Sequence[Index]) -> tuple[Any, ...]:
 
 
 def read_outer(
-    stored: StoredArray, indexes: Sequence[Index], outermost: Sequence[int] = ()
+    stored: StoredArray, indexes: Sequence[AxisIndex], outermost: Sequence[int] = ()
 ) -> NDArray[Any]:
     """The product of one index per axis. In memory, the axes `outermost` come first."""
     if len(box := [index for index in indexes if isinstance(index, slice)]) == len(indexes):

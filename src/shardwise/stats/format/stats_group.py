@@ -19,7 +19,7 @@ from shardwise.nodes.documents import find_node, publish_node
 from shardwise.stats.format.block_sizes import node_layout
 from shardwise.stats.format.manifest import HALVES, AxisSet, Level, Manifest
 from shardwise.stats.reductions import EXACT, PLAIN, WEIGHTED, Fields, Partial, Weights
-from shardwise.stats.regions import Index, read_outer
+from shardwise.stats.regions import AxisIndex, read_outer
 from shardwise.stores.base import Access, Store
 from shardwise.stores.zip.store import ZipStore
 
@@ -59,7 +59,7 @@ class StatsGroup:
         shape = (layout[1][0], *self.manifest.node_counts(level))
         return self._array(level.name, shape, np.float64, layout)
 
-    def read_nodes(self, level: Level, indexes: list[Index], fields: Fields) -> Partial:
+    def read_nodes(self, level: Level, indexes: list[AxisIndex], fields: Fields) -> Partial:
         """Lost files would read as NaN, which no count or weight ever is."""
         mass = WEIGHTED.mass if any(name in fields for name in WEIGHTED) else PLAIN.mass
         stored = self.manifest.stored_fields(level.axes)

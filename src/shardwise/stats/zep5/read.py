@@ -33,7 +33,7 @@ from shardwise.stats.reductions import (
     merge_groups,
     parse_weights,
 )
-from shardwise.stats.regions import Index, Piece, Region, Runs, piece_shape, pieces, read_outer
+from shardwise.stats.regions import AxisIndex, Piece, Region, Runs, piece_shape, pieces, read_outer
 from shardwise.stores.base import Store
 
 SUFFIX = "_accumulation_group"
@@ -92,7 +92,7 @@ class RunningSums:
         )
 
     @np.errstate(all="ignore")
-    def between(self, cells: list[Index], ranges: dict[int, Runs]) -> Floats:
+    def between(self, cells: list[AxisIndex], ranges: dict[int, Runs]) -> Floats:
         """The sums over ranges of steps. An entry is the sum up to the end of its step."""
         ends = {axis: np.union1d(r.starts[r.starts > 0], r.stops) for axis, r in ranges.items()}
         indexes = list(cells)
