@@ -1,5 +1,9 @@
 """Arrays from other libraries' arrays."""
 
+import argparse
+import functools
+import threading
+
 import dask
 import dask.array as da
 import h5py
@@ -14,6 +18,8 @@ from support.processes import peak_memory
 
 import shardwise as sw
 from shardwise.copying import from_dask
+from shardwise.engine.coders import Coder
+from shardwise.format.geometry import blocks_touched
 
 VALUES = counting((9, 11, 5), "u2")
 LAYOUT = {"chunks": (2, 3, 5), "shards": (4, 6, 5)}
@@ -205,3 +211,141 @@ def test_text_is_copied_as_text(tmp_path):
         for source in (file["words"], xr.DataArray(np.array(words, object))):
             stored(tmp_path / "out", source, overwrite=True)
             assert zarr.open_array(tmp_path / "out")[:].tolist() == words
+
+
+def scaled(block, settings):
+    return block * settings.gain
+
+
+@pytest.mark.parametrize("held_by", ["closure", "partial", "argument"])
+def test_a_script_whose_settings_name_its_output_runs_twice(path, held_by):
+    settings, ones = argparse.Namespace(out=str(path), home=path, gain=2.0), da.ones(4)
+    data = {
+        "closure": ones.map_blocks(lambda block: scaled(block, settings)),
+        "partial": ones.map_blocks(functools.partial(scaled, settings=settings)),
+        "argument": ones.map_blocks(scaled, settings),
+    }[held_by]
+    for _ in range(2):
+        assert_array_equal(stored(path, data, overwrite=True), [2] * 4)
+    sw.write_dataset(xr.Dataset({"v": ("x", data)}), path, overwrite=True, fsync=False)
+    assert_everyone_reads(path / "v", np.full(4, 2.0))
+
+
+def test_text_in_a_function_counts_only_where_the_old_target_is_deleted_first(path, s3_env):
+    def doubled(place):
+        return da.zeros(2).map_blocks(lambda _: 2 * sw.open(place)[...], meta=np.empty(0))
+
+    for place in (str(path), s3_env.url):
+        stored(place, [1.0, 2.0])
+    assert_array_equal(stored(path, doubled(str(path)), overwrite=True), [2, 4])
+    with pytest.raises(ValueError, match="source"):
+        stored(s3_env.url, doubled(s3_env.url), overwrite=True)
+    assert_array_equal(sw.open(s3_env.url), [1, 2])
+
+
+def test_a_dask_task_that_outlives_its_job_writes_nothing(path, monkeypatch):
+    monkeypatch.setattr(from_dask, "_TASK_BYTES", 1)
+    running, replaced, tried = (threading.Event() for _ in range(3))
+    put = from_dask._Sink.__setitem__
+
+    def noted(*arguments):
+        try:
+            put(*arguments)
+        finally:
+            tried.set()
+
+    def compute(block):
+        if block[0]:
+            running.set()
+            replaced.wait(20)
+            return block
+        running.wait(20)
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(from_dask._Sink, "__setitem__", noted)
+    data = da.arange(2, chunks=1).map_blocks(compute, meta=np.empty(0, int))
+    with dask.config.set(num_workers=2), pytest.raises(ZeroDivisionError):
+        stored(path, data, chunks=1, shards=1)
+    stored(path, [7, 7], chunks=1, shards=1, overwrite=True)
+    replaced.set()
+    assert tried.wait(20)
+    assert_array_equal(sw.open(path), [7, 7])
+
+
+def test_variables_compute_what_they_share_once(path):
+    computed = []
+    shared = da.ones(6, chunks=2).map_blocks(lambda b: computed.append(1) or b, meta=np.empty(0))
+    sw.write_dataset(xr.Dataset({"a": ("x", shared + 1), "b": ("x", shared * 3)}), path)
+    assert len(computed) == 3
+    assert_everyone_reads(path / "b", np.full(6, 3.0))
+
+
+@pytest.mark.parametrize("job", ["create_array", "write_dataset"])
+def test_planes_become_series_from_one_reading(tmp_path, path, job, monkeypatch):
+    values, planes, get = counting((30, 8, 8), "f4"), [], xr.Variable.__getitem__
+    source = xr.Dataset({"v": (("t", "y", "x"), values)})
+    source.to_netcdf(tmp_path / "in.nc", encoding={"v": {"chunksizes": (1, 8, 8)}})
+
+    def noted(variable, box):
+        if variable.shape == values.shape and box != (slice(1),) * 3:
+            planes.extend(blocks_touched(box, (1, 8, 8)))
+        return get(variable, box)
+
+    layout = {"chunks": (30, 2, 2), "shards": (30, 4, 4), "fsync": False}
+    with xr.open_dataset(tmp_path / "in.nc") as ds:
+        monkeypatch.setattr(xr.Variable, "__getitem__", noted)
+        if job == "create_array":
+            sw.create_array(path / "v", data=ds.v, **layout)
+        else:
+            sw.write_dataset(ds, path, **layout)
+    assert len(planes) == 30
+    assert_everyone_reads(path / "v", values)
+
+
+@pytest.mark.parametrize("kind", ["shardwise", "zarr", "xarray", "xarray over dask"])
+def test_a_sparse_zarr_source_is_copied_as_bytes(tmp_path, path, monkeypatch, kind):
+    layout = {"chunks": (100, 100), "shards": (1000, 1000), "fsync": False}
+    source = sw.create_group(tmp_path / "in").create_array(
+        "v", shape=(10**6, 10**6), dtype="u2", dimension_names=["y", "x"], **layout
+    )
+    source[-3:, 500] = 9
+    with monkeypatch.context() as patch:
+        if kind.startswith("xarray"):
+            chunks = 10**5 if "dask" in kind else None
+            ds = xr.open_dataset(tmp_path / "in", engine="shardwise", chunks=chunks)
+            patch.setattr(Coder, "encode", None)
+            sw.write_dataset(ds, path, **layout)
+        else:
+            patch.setattr(Coder, "encode", None)
+            data = source if kind == "shardwise" else zarr.open_array(tmp_path / "in/v")
+            sw.create_array(path / "v", data=data, **layout)
+    assert sorted(files_in(path / "v")) == ["c/999/0", "zarr.json"]
+    assert zarr.open_array(path / "v")[-4:, 500].tolist() == [0, 9, 9, 9]
+
+
+def test_a_stored_variable_with_a_new_encoding_is_encoded_again(tmp_path, path):
+    ds = xr.Dataset({"v": ("x", [0.5, np.nan, 2.0])})
+    packing = {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}
+    ds.to_zarr(tmp_path / "in", encoding={"v": packing})
+    for change, cells in [({}, [1, -1, 4]), ({"scale_factor": 0.25}, [2, -1, 8])]:
+        source = xr.open_zarr(tmp_path / "in", chunks=None)
+        source.v.encoding.update(change)
+        assert sw.write_dataset(source, path, overwrite=True)["v"][:].tolist() == cells
+        xr.testing.assert_equal(xr.open_zarr(path), ds)
+
+
+@pytest.mark.parametrize(
+    "value", [{1}, 1j, object(), [np.longdouble(1)]], ids=lambda v: type(v).__name__
+)
+def test_an_attribute_that_json_cannot_hold_is_named_and_replaces_nothing(path, value):
+    stored(path, [1])
+    odd = {"odd": value}
+    for call in [
+        lambda: stored(path, [2], attributes=odd, overwrite=True),
+        lambda: sw.create_group(path, attributes=odd, overwrite=True),
+        lambda: sw.write_dataset(xr.Dataset(attrs=odd), path, overwrite=True),
+        lambda: sw.write_dataset(xr.Dataset({"v": ("x", [2], odd)}), path, overwrite=True),
+    ]:
+        with pytest.raises(sw.ShardwiseError, match=r"'odd'.*JSON cannot hold"):
+            call()
+    assert sw.open(path)[0] == 1

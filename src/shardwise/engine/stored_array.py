@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import weakref
 
 import numpy as np
 
@@ -18,13 +19,21 @@ from shardwise.stores.base import Store
 from shardwise.stores.local.files import reason_of
 
 _numbers = itertools.count()
+_kernels = weakref.WeakValueDictionary[object, Coder]()
+
+
+def _kernel_of(metadata: ArrayMetadata) -> Coder | None:
+    """A coder takes 2 kB and has no state, so arrays that are alike share one."""
+    if (pipeline := metadata.pipeline) is None:
+        return None
+    key = (metadata.geometry, pipeline, metadata.dtype, metadata.fill.tobytes())
+    return _kernels.get(key) or _kernels.setdefault(key, Coder(metadata, pipeline, metadata.fill))
 
 
 class StoredArray:
     def __init__(self, store: Store, metadata: ArrayMetadata) -> None:
         self.store, self.metadata, self.geometry = store, metadata, metadata.geometry
-        pipeline = metadata.pipeline
-        self.kernel = Coder(metadata, pipeline, metadata.fill) if pipeline else None
+        self.kernel = _kernel_of(metadata)
         self.number = next(_numbers)
         # Whether writers may bet that a ragged shard in an object store does not exist yet.
         self.edges_seem_new = True

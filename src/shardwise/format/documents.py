@@ -40,9 +40,9 @@ def parse_document(data: bytes, where: str) -> Document:
 
 
 def dump_document(document: Mapping[str, Any]) -> bytes:
-    text = io.StringIO()  # `json.dumps` would first hold every token as a string of its own.
-    json.dump(to_json(document), text, indent=2)
-    data = text.getvalue().encode()
+    buffer = io.BytesIO()  # `json.dumps` would first hold every token as a string of its own.
+    buffer.writelines(map(str.encode, json.JSONEncoder(indent=2).iterencode(to_json(document))))
+    data = buffer.getvalue()
     if len(data) > MAX_METADATA_BYTES:
         raise ArgumentError(
             f"The metadata would take {len(data)} bytes; the limit is {MAX_METADATA_BYTES}."

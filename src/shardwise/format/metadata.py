@@ -1,8 +1,11 @@
 """What an array's document means."""
 
+import functools
+import json
 import math
+import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -111,6 +114,20 @@ def new_array(
 
 
 def _parse(document: Document) -> ArrayMetadata:
+    """Arrays that differ only in attributes, as a plate's thousands do, share all the rest."""
+    attributes = document.get("attributes")
+    names = attributes.get("_ARRAY_DIMENSIONS") if isinstance(attributes, dict) else None
+    bare = _parse_text(json.dumps(document | {"attributes": {"_ARRAY_DIMENSIONS": names}}))
+    own = bare.document | {"attributes": attributes}
+    if "attributes" not in document:
+        del own["attributes"]
+    return replace(bare, document=own)
+
+
+@functools.lru_cache(256)
+def _parse_text(text: str) -> ArrayMetadata:
+    fields = json.loads(text).items()
+    document = {sys.intern(key): _field(json.dumps(value)) for key, value in fields}
     if document["zarr_format"] not in (2, 3):
         raise ValueError(f"Zarr format {document['zarr_format']!r} is not supported")
     shape = _shape(document["shape"], "shape", least=0)
@@ -132,6 +149,12 @@ def _parse(document: Document) -> ArrayMetadata:
         if amount > limit:
             raise ValueError(f"it has {amount:,} {what}; the limit is {limit:,}")
     return metadata
+
+
+@functools.lru_cache(1024)
+def _field(text: str) -> Any:
+    """One object for equal fields, such as the codecs of arrays whose shapes differ."""
+    return json.loads(text)
 
 
 def _shape(value: Any, name: str, least: int = 1, rank: int | None = None) -> Shape:

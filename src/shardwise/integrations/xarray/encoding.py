@@ -25,7 +25,10 @@ from shardwise.format.documents import METADATA_KEYS, Document, to_json
 from shardwise.format.geometry import Box
 from shardwise.integrations.xarray.stored_original import stored_original
 from shardwise.stores.strays import is_stray
+from shardwise.threads import batched
 
+# xarray searches its whole store for each variable that it adds.
+_BATCH_VARIABLES = 100
 _VALUE_KEYS = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 _LAYOUT_KEYS = ("shards", "compressor", "compressors", "filters", "serializer", "codecs")
 
@@ -36,10 +39,11 @@ def encode_tree(source: xr.Dataset | xr.DataTree) -> Dataset:
         for name in [*ds.variables, *filter(None, path.split("/"))]:
             _check_name(name)
         to_json({name: variable.attrs for name, variable in ds.variables.items()})
-        arrays, dataset.groups[path] = _encode(ds)
-        for name, node in arrays.items():
-            cells = _cells(ds.variables[name], node)
-            dataset.arrays[f"{path}/{name}".lstrip("/")] = replace(node, cells=cells)
+        variables, dataset.groups[path] = encode_dataset_coordinates(ds)
+        for names in batched(variables, _BATCH_VARIABLES):
+            for name, node in _encode({name: variables[name] for name in names}).items():
+                cells = _cells(ds.variables[name], node)
+                dataset.arrays[f"{path}/{name}".lstrip("/")] = replace(node, cells=cells)
     return dataset
 
 
@@ -89,8 +93,7 @@ def _check_name(name: Any) -> None:
         raise ArgumentError(f"{name!r} cannot be the name of a stored array or group. Rename it.")
 
 
-def _encode(ds: xr.Dataset) -> tuple[dict[str, ArrayNode], Document]:
-    variables, attributes = encode_dataset_coordinates(ds)
+def _encode(variables: dict[str, xr.Variable]) -> dict[str, ArrayNode]:
     variables = {name: _without_idle_marks(variable) for name, variable in variables.items()}
     store = ZarrStore.open_group(MemoryStore(), mode="w", zarr_format=3, safe_chunks=False)
     # Numbers are encoded cell by cell, so one cell tells their metadata and the rest can stream.
@@ -118,9 +121,9 @@ def _encode(ds: xr.Dataset) -> tuple[dict[str, ArrayNode], Document]:
             values = values.map_blocks(packing.checked, variables[name].data, dtype=theirs.dtype)
         elif values.dtype != theirs.dtype:
             values = values.astype(theirs.dtype)
-        names = tuple(variables[name].dims)
+        names = tuple(map(str, variables[name].dims))
         arrays[name] = ArrayNode(values, theirs.fill_value, names, _attributes(theirs))
-    return arrays, attributes
+    return arrays
 
 
 def _without_idle_marks(variable: xr.Variable) -> xr.Variable:
