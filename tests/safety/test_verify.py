@@ -15,6 +15,7 @@ from support.commands import shardwise
 from support.processes import peak_memory
 
 import shardwise as sw
+from shardwise.engine.list_shards import list_array
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -338,3 +339,23 @@ def test_a_part_of_an_archive_is_checked_by_itself(plate, tmp_path):
     archive.write_bytes(data)
     assert sw.verify(archive / "B")
     assert "A/0/c/1/1" in str(sw.verify(archive / "A").damaged)
+
+
+def test_an_unfinished_replacement_is_no_file_to_delete(plate):
+    """After a kill between two renames, it holds the only copy."""
+    work = plate / "A/.0.shardwise-new"
+    work.mkdir()
+    (work / ".shardwise-job.json").write_text("{}")
+    (plate / "A/0").rename(work / "old")
+    report = sw.verify(plate)
+    assert (places(report.damaged), report.leftovers) == ([("A/.0.shardwise-new", None)], [])
+
+
+def test_data_that_moves_away_while_it_is_checked_does_not_pass(plate, tmp_path, monkeypatch):
+    def list_then_move(*arguments):
+        listing = list_array(*arguments)
+        plate.rename(tmp_path / "moved")
+        return listing
+
+    monkeypatch.setattr("shardwise.tools.verify.check_chunks.list_array", list_then_move)
+    assert not sw.verify(plate / "A/0")

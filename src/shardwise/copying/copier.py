@@ -25,6 +25,7 @@ from shardwise.format.compressors import Compressors
 from shardwise.format.documents import METADATA_KEYS, Document, dump_document, group_document
 from shardwise.format.dtypes import storable_dtype
 from shardwise.format.metadata import new_array
+from shardwise.format.ome import has_keys
 from shardwise.jobs.journal import Journal, Settings
 from shardwise.jobs.runner import Job
 from shardwise.jobs.shard_log import ShardLog
@@ -92,7 +93,11 @@ class DatasetCopy:
         is_named = all(
             node.dimension_names or not node.cells.shape for node in self.dataset.arrays.values()
         )
-        if "" in groups and is_named and not any("ome" in g["attributes"] for g in groups.values()):
+        if (
+            "" in groups
+            and is_named
+            and not any(has_keys(g["attributes"]) for g in groups.values())
+        ):
             members = {path: document for path, document in documents.items() if path}
             documents[""] = with_catalog(documents[""], members)
         return documents

@@ -19,6 +19,7 @@ from shardwise.stores.strays import is_stray
 _WARNINGS = {
     Flaw.LOOP: "{} links to its own folder; left out.",
     Flaw.STRAY_NAME: "{} is left out, since its path looks like a stray file's. Rename it.",
+    Flaw.REPLACEMENT: f"{{}} is left out: {Flaw.REPLACEMENT.value}.",
     Flaw.SEPARATOR: f"{{}}: {Flaw.SEPARATOR.value}. They are read as they are named.",
 }
 

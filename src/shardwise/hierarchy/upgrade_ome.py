@@ -177,12 +177,11 @@ class _Upgrade:
             self.notes["each channel now has a colour, and a window in numbers"].add(path)
 
     def _mend_plate(self, path: str, plate: Document) -> None:
-        for well in plate["wells"]:
-            for index, names, name in zip(
-                ("rowIndex", "columnIndex"), ("rows", "columns"), split(well["path"]), strict=True
-            ):
-                if index not in well:  # These came with 0.4.
-                    well[index] = [item["name"] for item in plate[names]].index(name)
+        indexes = ("rowIndex", "columnIndex")  # These came with 0.4.
+        if not all(index in well for well in plate["wells"] for index in indexes):
+            positions = ome.well_positions({"plate": plate}, path)
+            for well in plate["wells"]:
+                well |= zip(indexes, positions[str(well["path"])], strict=True)
 
 
 def _member(path: str, name: Any) -> str:

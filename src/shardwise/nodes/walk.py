@@ -34,7 +34,7 @@ from shardwise.nodes.documents import (
     unfinished_error,
 )
 from shardwise.stores.base import Store, clean_path
-from shardwise.stores.strays import is_stray
+from shardwise.stores.strays import REPLACEMENT_SUFFIX, is_stray
 from shardwise.threads import map_all
 
 _CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
@@ -60,6 +60,7 @@ class Flaw(enum.Enum):
     UNREADABLE = "its metadata cannot be read"
     UNREACHABLE = "it cannot be reached"
     UNFINISHED = "a job here has not finished"
+    REPLACEMENT = "a job that builds a replacement here has not finished"
     NO_METADATA = "it holds chunks but no metadata"
     LOOP = "it links to its own folder"
     STRAY_NAME = "it is Zarr data, but its path looks like a stray file's"
@@ -187,6 +188,9 @@ def _look_into(
     if path and not names:  # A link to a disk that is not mounted would pass for empty.
         place.folder.check_reachable(f"{basename(path)}/")
     if JOURNAL_KEY in names and skips(store):
+        return
+    if JOURNAL_KEY in names and path.endswith(REPLACEMENT_SUFFIX):
+        yield Fault(path, Flaw.REPLACEMENT)
         return
     document = find_node(store)
     if JOURNAL_KEY in names and not place.is_hidden:

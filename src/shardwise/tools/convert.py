@@ -8,6 +8,7 @@ from shardwise.copying.copier import DatasetCopy, Destination, plan_copy
 from shardwise.copying.dataset import Dataset
 from shardwise.format.axes import PerAxis
 from shardwise.format.compressors import Compressors
+from shardwise.format.ome import has_keys
 from shardwise.group import Group
 from shardwise.jobs.runner import Job
 from shardwise.jobs.target import Target
@@ -99,7 +100,7 @@ def plan_conversion(
     """Plan the copy to a folder, a URL or an archive. Nothing is written."""
     target: Destination
     if is_archive_name(location):
-        is_ome = "ome" in dataset.groups.get("", {})
+        is_ome = has_keys(dataset.groups.get("", {}))
         target = ArchiveTarget(
             location, access, storage_options, job, dataset.places, is_ome=is_ome
         )

@@ -1,6 +1,5 @@
 """The images in an array, an OME-Zarr image or a plate, and the groups that hold them."""
 
-import copy
 from dataclasses import dataclass
 from posixpath import basename, dirname, join, normpath
 from typing import Any
@@ -30,17 +29,17 @@ class InputImage:
 
 
 @dataclass(frozen=True)
-class Images:
+class InputImages:
     images: list[InputImage]
     groups: dict[str, Document]  # The attributes that each needs if it holds only the images.
     places: tuple[Store, ...]
 
 
-def find_images(source: Any, storage_options: StorageOptions = None) -> Images:
+def find_images(source: Any, storage_options: StorageOptions = None) -> InputImages:
     """In OME-Zarr, the largest level of each image, without labels. Elsewhere, every array."""
     node = open_node(source, storage_options=storage_options)
     if isinstance(node, Array):  # It may lie where nothing can be listed.
-        return Images([InputImage("", node, node.dimension_names)], {}, (store_of(node),))
+        return InputImages([InputImage("", node, node.dimension_names)], {}, (store_of(node),))
     dataset = open_hierarchy(store_of(node))
     is_ome = any(map(ome.multiscales_of, dataset.groups.values()))
     paths = _largest_levels(dataset) if is_ome else list(dataset.arrays)
@@ -53,23 +52,15 @@ def find_images(source: Any, storage_options: StorageOptions = None) -> Images:
         images.append(InputImage(path, found.cells, found.dimension_names))
         while path:
             path = dirname(path)
-            groups[path] = _with_one_level(dataset.groups[path])
-    return Images(images, groups, dataset.places)
+            groups[path] = ome.for_result(dataset.groups[path])
+    return InputImages(images, groups, dataset.places)
 
 
 def _largest_levels(dataset: Dataset) -> list[str]:
     return [
-        normpath(join(path, str(entries[0]["datasets"][0]["path"])))
+        normpath(join(path, ome.first_level_path(attributes)))
         for path, attributes in dataset.groups.items()
-        if (entries := ome.multiscales_of(attributes))
+        if ome.multiscales_of(attributes)
         and not ome.is_label(attributes)
-        and basename(dirname(path)) != "labels"
+        and basename(dirname(path)) != ome.LABELS
     ]
-
-
-def _with_one_level(attributes: Document) -> Document:
-    attributes = copy.deepcopy(attributes)
-    if entries := ome.multiscales_of(attributes):
-        largest = entries[0] | {"datasets": entries[0]["datasets"][:1]}
-        attributes["ome"]["multiscales"] = [largest]
-    return attributes

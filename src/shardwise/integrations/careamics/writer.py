@@ -12,6 +12,7 @@ from careamics.utils.reshape_array import RestoredAxesTransform
 from shardwise.array import Array, stored_of
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError
+from shardwise.format import ome
 from shardwise.format.documents import V3_KEY, dump_document, group_document
 from shardwise.integrations.careamics.images import InputImage, find_images
 from shardwise.jobs.journal import Rivals
@@ -19,6 +20,7 @@ from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
 from shardwise.jobs.target import Target, check_apart
 from shardwise.layout.choose import Chunks, Shards
+from shardwise.nodes.consolidated import steps_to
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access
 from shardwise.text import Size, parse_size
@@ -148,7 +150,7 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
         shape = axes.restored_array_shape
         names = dict(zip(region.axes, image.names or region.axes.lower(), strict=True))
         if shape != image.array.shape or region.target_axes != region.axes:
-            self._fit_groups(image, region)
+            self._check_axes(image, region)
         chunks, shards = (region.additional_metadata.get(key) for key in ("chunks", "shards"))
         return output_array(
             self._place().work.child(image.path),
@@ -160,17 +162,15 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
             "auto",
         )
 
-    def _fit_groups(self, image: InputImage, region: ImageRegionData) -> None:
-        """The result has other channels than the image, so their colours and names do not apply."""
-        for path, attributes in self._source.groups.items():
-            keys = attributes.get("ome", {})
-            if "multiscales" in keys and image.path.startswith(f"{path}/".lstrip("/")):
-                keys.pop("omero", None)
-                if region.target_axes != region.axes:
-                    raise ArgumentError(
-                        f"The OME metadata of {image.location} cannot describe a result with axes "
-                        f"{region.target_axes}. Predict the array itself rather than its group."
-                    )
+    def _check_axes(self, image: InputImage, region: ImageRegionData) -> None:
+        if region.target_axes == region.axes:
+            return
+        groups = ["", *steps_to(image.path)]
+        if any(ome.multiscales_of(self._source.groups.get(path, {})) for path in groups):
+            raise ArgumentError(
+                f"The OME metadata of {image.location} cannot describe a result with axes "
+                f"{region.target_axes}. Predict the array itself rather than its group."
+            )
 
     def _place(self) -> Target:
         self._target = self._target or Target(self._store, self._job, rivals=self._rivals)

@@ -23,7 +23,7 @@ from shardwise.jobs.source import Source
 from shardwise.kernel import thread_count
 from shardwise.stats.build.summarise_blocks import blocks_of, cells_of, fill_leaves
 from shardwise.stats.format.block_sizes import tile_node_bytes
-from shardwise.stats.format.manifest import FAN_OUT, Level, Manifest
+from shardwise.stats.format.manifest import FAN_OUT, Manifest, TreeLevel
 from shardwise.stats.format.stats_group import StatsGroup
 from shardwise.stats.query.node_tree import Tree
 from shardwise.stats.query.scan import add_up, piece_cells
@@ -106,9 +106,9 @@ def _by_block(boxes: Iterable[Box], block: Shape) -> list[list[Box]]:
     return list(shares.values())
 
 
-def _fill_level(group: StatsGroup, level: Level, box: Box) -> None:
+def _fill_level(group: StatsGroup, level: TreeLevel, box: Box) -> None:
     at = max(n for n, height in enumerate(level.heights) if height)
-    below = Level(level.axes, tuple(h - (n == at) for n, h in enumerate(level.heights)))
+    below = TreeLevel(level.axes, tuple(h - (n == at) for n, h in enumerate(level.heights)))
     children = tuple(
         Runs.blocks(slice(part.start * FAN_OUT, part.stop * FAN_OUT), FAN_OUT)
         if axis == level.axes[at]

@@ -26,7 +26,7 @@ AxisSet = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Level:
+class TreeLevel:
     """One array of nodes. Along each of its axes, a node merges FAN_OUT ** height blocks."""
 
     axes: AxisSet
@@ -66,23 +66,23 @@ class Manifest:
         fields = self.fields(axes)
         return (*fields[:-1], *HALVES) if EXACT in fields else fields
 
-    def levels(self, axes: AxisSet) -> Iterator[Level]:
+    def levels(self, axes: AxisSet) -> Iterator[TreeLevel]:
         """Each comes after those that it is made from."""
         blocks = (max(1, ceil_div(self.shape[axis], self.block[axis])) for axis in axes)
         heights = (range(len(np.base_repr(count, FAN_OUT))) for count in blocks)
-        return (Level(axes, combination) for combination in itertools.product(*heights))
+        return (TreeLevel(axes, combination) for combination in itertools.product(*heights))
 
-    def all_levels(self) -> list[Level]:
+    def all_levels(self) -> list[TreeLevel]:
         return [level for axes in self.sets for level in self.levels(axes)]
 
-    def node_counts(self, level: Level) -> Shape:
+    def node_counts(self, level: TreeLevel) -> Shape:
         """Only the lowest level has a ragged last node."""
         counts = list(self.shape)
         for axis, height in zip(level.axes, level.heights, strict=True):
             counts[axis] = ceil_div(counts[axis], self.block[axis]) // FAN_OUT**height
         return tuple(counts)
 
-    def node_size(self, level: Level) -> Shape:
+    def node_size(self, level: TreeLevel) -> Shape:
         size = [1] * len(self.shape)
         for axis, height in zip(level.axes, level.heights, strict=True):
             size[axis] = self.block[axis] * FAN_OUT**height
@@ -97,8 +97,8 @@ class Manifest:
         return group_document({KEY: {"version": VERSION, **asdict(self)}})
 
 
-def lowest(axes: AxisSet) -> Level:
-    return Level(axes, (0,) * len(axes))
+def lowest(axes: AxisSet) -> TreeLevel:
+    return TreeLevel(axes, (0,) * len(axes))
 
 
 def describe(stored: StoredArray) -> Document:

@@ -17,7 +17,7 @@ from shardwise.format.metadata import new_array, parse_array
 from shardwise.layout.choose import choose_layout
 from shardwise.nodes.documents import find_node, publish_node
 from shardwise.stats.format.block_sizes import node_layout
-from shardwise.stats.format.manifest import HALVES, AxisSet, Level, Manifest
+from shardwise.stats.format.manifest import HALVES, AxisSet, Manifest, TreeLevel
 from shardwise.stats.reductions import EXACT, PLAIN, WEIGHTED, Fields, Partial, Weights
 from shardwise.stats.regions import AxisIndex, read_outer
 from shardwise.stores.base import Access, Store
@@ -52,14 +52,14 @@ class StatsGroup:
         )
         return self._array("hashes", self.shard_grid, np.uint64, (chunks, chunks))
 
-    def nodes(self, level: Level) -> StoredArray:
+    def nodes(self, level: TreeLevel) -> StoredArray:
         if level.name in self._arrays:
             return self._arrays[level.name]
         layout = node_layout(self.manifest, level.axes)
         shape = (layout[1][0], *self.manifest.node_counts(level))
         return self._array(level.name, shape, np.float64, layout)
 
-    def read_nodes(self, level: Level, indexes: list[AxisIndex], fields: Fields) -> Partial:
+    def read_nodes(self, level: TreeLevel, indexes: list[AxisIndex], fields: Fields) -> Partial:
         """Lost files would read as NaN, which no count or weight ever is."""
         mass = WEIGHTED.mass if any(name in fields for name in WEIGHTED) else PLAIN.mass
         stored = self.manifest.stored_fields(level.axes)
@@ -78,7 +78,7 @@ class StatsGroup:
             found[EXACT] = high << 32 | low
         return {name: found[name] for name in fields}
 
-    def write_nodes(self, level: Level, box: Box, part: Partial) -> None:
+    def write_nodes(self, level: TreeLevel, box: Box, part: Partial) -> None:
         if EXACT in part:
             part = part | dict(zip(HALVES, np.divmod(part[EXACT], 1 << 32), strict=True))
         planes = np.stack([part[name] for name in self.manifest.stored_fields(level.axes)])

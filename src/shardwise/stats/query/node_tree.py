@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwise.format.selection import Indices
-from shardwise.stats.format.manifest import FAN_OUT, AxisSet, Level
+from shardwise.stats.format.manifest import FAN_OUT, AxisSet, TreeLevel
 from shardwise.stats.format.stats_group import StatsGroup
 from shardwise.stats.query.scan import Step, piece_cells
 from shardwise.stats.reductions import PLAIN, WEIGHTED, Fields, Partial, merge_groups
@@ -44,13 +44,13 @@ class Tree:
         for level, nodes in self._cover(region):
             yield from self.node_steps(level, nodes, fields)
 
-    def node_steps(self, level: Level, nodes: Region, fields: Fields) -> Iterator[Step]:
+    def node_steps(self, level: TreeLevel, nodes: Region, fields: Fields) -> Iterator[Step]:
         chunks = self.group.nodes(level).geometry.chunks[1:]
         cells = piece_cells(self.group.store) // (2 * len(fields))
         for piece in pieces(nodes, piece_shape(nodes, chunks, cells)):
             yield Step(piece, functools.partial(self._merge, level, piece, fields))
 
-    def _merge(self, level: Level, piece: Piece, fields: Fields) -> Partial:
+    def _merge(self, level: TreeLevel, piece: Piece, fields: Fields) -> Partial:
         stored, cells = self._stored(fields), [part.cells for part in piece]
         part = self.group.read_nodes(level, cells, stored)
         part = merge_groups(
@@ -70,12 +70,12 @@ class Tree:
             return tuple(fields)
         return tuple(_UNWEIGHTED.get(name, name) for name in fields)
 
-    def _cover(self, region: Region) -> Iterator[tuple[Level, Region]]:
+    def _cover(self, region: Region) -> Iterator[tuple[TreeLevel, Region]]:
         covers = (dict(cover(region[a], self.group.manifest.block[a])) for a in self.axes)
         for choice in itertools.product(*(by_height.items() for by_height in covers)):
             heights, runs = zip(*choice, strict=True)
             nodes = dict(enumerate(region)) | dict(zip(self.axes, runs, strict=True))
-            yield Level(self.axes, heights), tuple(nodes.values())
+            yield TreeLevel(self.axes, heights), tuple(nodes.values())
 
 
 def cover(runs: Runs, block: int) -> Iterator[tuple[int, Runs]]:

@@ -82,6 +82,8 @@ class _Tree:
                 groups.append(found)
         if "" not in self.documents.keys() | self.unusable:
             read_node(root)
+        if groups and not root.can_list:
+            report.notes.append(Finding("", "only the members that metadata names were looked for"))
         self._paths = sorted(self.documents)
         for stale in map_all(lambda g: list(self._stale_entries(g)), groups, root.concurrency):
             report.damaged += stale
@@ -91,7 +93,7 @@ class _Tree:
         if fault.error and fault.flaw is not Flaw.UNFINISHED:
             self.unusable.add(fault.path)
             report.damaged.append(Finding.of(fault.path, fault.error))
-        elif fault.flaw in (Flaw.UNFINISHED, Flaw.NO_METADATA):
+        elif fault.flaw in (Flaw.UNFINISHED, Flaw.REPLACEMENT, Flaw.NO_METADATA):
             report.damaged.append(finding)
         elif fault.flaw is not Flaw.STRAY_NAME:
             report.notes.append(finding)

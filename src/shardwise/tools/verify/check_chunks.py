@@ -86,6 +86,7 @@ def _check_shard(stored: StoredArray, number: int, key: str) -> tuple[int | None
     """How many chunks the shard holds, or None if there is no shard, and what is wrong."""
     try:
         if (shard := stored.find_shard(number)) is None:
+            stored.store.check_reachable(stored.metadata.shard_key(number))
             return None, []
         slots = np.flatnonzero(shard.index[:, 0] != ABSENT)
         slots = slots[np.argsort(shard.index[slots, 0])]
