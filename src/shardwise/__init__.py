@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from shardwise.opening import open as open
     from shardwise.opening import open_array as open_array
     from shardwise.opening import open_group as open_group
+    from shardwise.sources import open_source as open_source
     from shardwise.stats.build.build_stats import build_stats as build_stats
     from shardwise.stats.query.open_stats import open_stats as open_stats
     from shardwise.tiles.map_tiles import map_tiles as map_tiles
@@ -51,6 +52,7 @@ _MODULES = {
     "open_array": "opening",
     "open_group": "opening",
     "open_levels": "ome.open_levels",
+    "open_source": "sources",
     "open_stats": "stats.query.open_stats",
     "pack": "tools.pack",
     "plan_layout": "layout.report",

@@ -21,7 +21,7 @@ def command(
         list[str],
         typer.Argument(
             metavar="SRC...",
-            help="Zarr, TIFF, .npy or netCDF; or several files, their folder or a glob.",
+            help="Zarr, an image file, .npy or netCDF; or several files, their folder or a glob.",
         ),
     ],
     target: Annotated[
@@ -39,6 +39,10 @@ def command(
     reads: options.ReadsOption = None,
     writes: options.WritesOption = None,
     max_files: options.MaxFilesOption = None,
+    axes: options.AxesOption = None,
+    scale: options.ScaleOption = None,
+    channels: options.ChannelsOption = None,
+    pattern: options.PatternOption = None,
     levels: Annotated[
         str | None, typer.Option(metavar="N", help="Build a pyramid of N levels in all; or auto.")
     ] = None,
@@ -58,10 +62,9 @@ def command(
     from humanfriendly.text import pluralize
 
     from shardwise.jobs.runner import Job
-    from shardwise.ome.plan_levels import with_levels
     from shardwise.sources import open_dataset
     from shardwise.stores.base import Access
-    from shardwise.tools.convert import plan_conversion
+    from shardwise.tools.convert import plan_conversion, with_pyramid
 
     start = time.monotonic()
     layout = {
@@ -74,9 +77,9 @@ def command(
     pyramid = _parse_levels(levels), options.parse_shape(coarsen, "--coarsen")
     job = Job(parse_size(memory, "--memory"), scheduler, resume, overwrite)
     source = sources if len(sources) > 1 else sources[0]
-    dataset = with_levels(
-        open_dataset(source, options.parse_storage_options(source_option)), *pyramid
-    )
+    meaning = options.parse_meaning(axes, scale, channels, pattern)
+    source_options = options.parse_storage_options(source_option)
+    dataset = with_pyramid(open_dataset(source, source_options, **meaning), *pyramid)
     target_options = options.parse_storage_options(target_option)
     access = Access(write=True)
     conversion = plan_conversion(dataset, target, job, access, target_options, compressor, **layout)
@@ -108,10 +111,10 @@ def _parse_levels(text: str | None) -> Any:
 def _print_plan(conversion: "DatasetCopy") -> None:
     from humanfriendly.text import pluralize
 
-    from shardwise.copying.plan import describe_layouts
     from shardwise.format.compressors import describe_codecs
+    from shardwise.ome.summary import describe_plan
 
-    say(describe_layouts(conversion.dataset, conversion.layouts))
+    say(describe_plan(conversion.dataset, conversion.layouts))
     methods = Counter(
         f"{describe_codecs(fill.target.metadata.codecs)}; {_method(fill)}"
         for fill in conversion.fills.values()

@@ -12,23 +12,34 @@ from rich.tree import Tree
 
 from shardwise.cli.options import SourceOptions, parse_storage_options
 from shardwise.cli.output import say, show
+from shardwise.copying.dataset import Dataset
 from shardwise.errors import ShardwiseError
 from shardwise.format.compressors import describe_codecs
 from shardwise.format.documents import is_array, to_json
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.ome.summary import ArrayFacts, ImageSummary, describe_source
+from shardwise.sources import is_files, open_dataset
 from shardwise.stores import open_store
 from shardwise.stores.base import Access, Store
-from shardwise.text import counted, format_size, printable, text_table
+from shardwise.text import counted, first_of, format_size, printable, text_table
 from shardwise.tools.info import Problem, Usage, diagnose, files_when_converted, survey
 
 
 def command(
-    path: Annotated[str, typer.Argument(metavar="PATH", help="A Zarr array or group.")],
+    path: Annotated[
+        str, typer.Argument(metavar="PATH", help="Zarr, or anything else that convert takes.")
+    ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
     source_options: SourceOptions = None,
 ) -> None:
-    """Show the layout, files and size of an array or a group, and what is wrong with them."""
-    store = open_store(path, Access(), parse_storage_options(source_options))
+    """Show what a source holds. For Zarr, also its layout, files and size, and what is wrong."""
+    options = parse_storage_options(source_options)
+    if is_files(path):
+        dataset = open_dataset(path, options)
+        facts = json.dumps(to_json(_source_facts(dataset)), indent=2)
+        say(facts if as_json else f"{path}\n{describe_source(dataset)}")
+        return
+    store = open_store(path, Access(), options)
     root = survey(store)
     problems = diagnose(root)
     mend = _mending_command(store) if problems else None
@@ -38,6 +49,8 @@ def command(
     else:
         if root.metadata:
             say(f"{store}\n{_array_table(root, root.metadata)}")
+        elif images := str(summary := _image_summary(root)):
+            say(f"{store}  {_footprint(root)}\n{images}\n\n{_layout_table(root, summary)}")
         else:
             show(_tree(root, str(store)))
         for problem in problems:
@@ -73,6 +86,50 @@ def _facts(usage: Usage) -> dict[str, Any]:
     if not is_array(document):
         facts["members"] = list(map(_facts, usage.members))
     return facts | {"error": usage.fault}
+
+
+def _source_facts(dataset: Dataset) -> dict[str, Any]:
+    """A tree like that of `_facts`, of the nodes that a conversion would make."""
+    facts: dict[str, dict[str, Any]] = {
+        path: {"path": path, "node_type": "group", "attributes": attributes, "members": []}
+        for path, attributes in dataset.groups.items()
+    }
+    for path, node in dataset.arrays.items():
+        shape, dtype = node.cells.shape, node.cells.dtype
+        facts[path] = {"path": path, "node_type": "array", "shape": shape, "dtype": str(dtype)}
+        facts[path]["dimension_names"] = node.dimension_names
+        facts[path]["nbytes"] = math.prod(shape) * dtype.itemsize
+    for path in sorted(facts.keys() - {""}):
+        facts[path.rpartition("/")[0]]["members"].append(facts[path])
+    return facts[""]
+
+
+def _image_summary(root: Usage) -> ImageSummary:
+    groups, arrays = {}, {}
+    for usage in root.walk():
+        if metadata := usage.metadata:
+            arrays[usage.node.path] = ArrayFacts(metadata.geometry.shape, metadata.dtype)
+        elif not is_array(usage.node.document):
+            groups[usage.node.path] = usage.node.document.get("attributes") or {}
+    return ImageSummary(groups, arrays)
+
+
+def _layout_table(root: Usage, summary: ImageSummary) -> str:
+    """One row for all arrays that are stored alike, as the same level of each well is."""
+    by_path = {usage.node.path: usage for usage in root.walk()}
+    alike: dict[tuple[object, ...], list[Usage]] = {}
+    for path in natsorted(summary.outside_tables(summary.arrays)):
+        facts = _facts(by_path[path])
+        layout = (facts["shape"], facts["dtype"], facts["chunks"], facts["shards"] or "none")
+        alike.setdefault(layout, []).append(by_path[path])
+    rows: list[tuple[object, ...]] = [
+        ("array", "shape", "type", "chunks", "shards", "files", "size")
+    ]
+    for shared, usages in alike.items():
+        files, nbytes = sum(u.files for u in usages), sum(u.nbytes for u in usages)
+        stored = (f"{files:,}", format_size(nbytes)) if root.is_counted else ("?", "?")
+        rows.append((printable(first_of([u.node.path for u in usages])), *shared, *stored))
+    return text_table(rows)
 
 
 def _array_table(usage: Usage, metadata: ArrayMetadata) -> str:

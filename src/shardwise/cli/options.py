@@ -75,6 +75,61 @@ MaxFilesOption = Annotated[
 ]
 
 
+AxesOption = Annotated[
+    str | None,
+    typer.Option(
+        "--axes", metavar="LETTERS", help="The source's own axes in order, such as tzcyx."
+    ),
+]
+ScaleOption = Annotated[
+    str | None,
+    typer.Option(
+        "--scale",
+        metavar="STEPS",
+        help="Such as z=0.5,y=170nm,x=170nm,t=5min. Bare numbers are micrometres or seconds.",
+    ),
+]
+ChannelsOption = Annotated[
+    str | None,
+    typer.Option("--channels", metavar="NAMES", help="The channels' names, such as DAPI,GFP."),
+]
+PatternOption = Annotated[
+    str | None,
+    typer.Option(
+        "--pattern",
+        metavar="PATTERN",
+        help="What the files' names mean, such as '*_{well}_F{field}_Z{z}_C{c}.tif'.",
+    ),
+]
+
+
+def parse_meaning(
+    axes: str | None, scale: str | None, channels: str | None, pattern: str | None
+) -> dict[str, Any]:
+    """The flags that say what a source means, as the arguments of `open_source` that are given."""
+    meaning: dict[str, Any] = {"axes": axes, "pattern": pattern}
+    if scale is not None:
+        pairs = [re.split("[=:]", part) for part in _listed(scale)]
+        meaning["scale"] = {_bare(pair[0]): _bare(pair[-1]) for pair in pairs if len(pair) == 2}
+        if not pairs or len(meaning["scale"]) < len(pairs):
+            raise ArgumentError(
+                f"--scale: {scale!r} is not one step for each axis, such as z=0.5,y=170nm,x=170nm."
+            )
+    if channels is not None:
+        meaning["channels"] = list(map(_bare, _listed(channels)))
+    return {name: value for name, value in meaning.items() if value is not None}
+
+
+def _listed(text: str) -> list[str]:
+    """The parts between commas, with or without brackets round them all."""
+    inside = re.sub(r"^[\[{](.*)[\]}]$", r"\1", text.strip()).rstrip(", ")
+    return inside.split(",") if inside else []
+
+
+def _bare(text: str) -> str:
+    return text.strip().strip("'\"")
+
+
 def parse_reads(texts: list[str] | None) -> list[tuple[PerAxis | str, float]] | None:
     """Shapes and presets, each with an optional weight: `1,512,512@9` or `planes@9,series`."""
     reads = []

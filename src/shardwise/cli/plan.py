@@ -5,12 +5,16 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise import sources
 from shardwise.cli.options import (
+    AxesOption,
+    ChannelsOption,
     MaxFilesOption,
+    PatternOption,
     ReadsOption,
+    ScaleOption,
     SourceOptions,
     WritesOption,
+    parse_meaning,
     parse_reads,
     parse_shape,
     parse_storage_options,
@@ -18,11 +22,13 @@ from shardwise.cli.options import (
 )
 from shardwise.cli.output import say
 from shardwise.cli.plots import plot_plan
-from shardwise.copying.dataset import Cells
-from shardwise.copying.plan import describe_layouts, plan_dataset
+from shardwise.copying.dataset import Cells, Dataset
+from shardwise.copying.plan import plan_dataset
 from shardwise.errors import ArgumentError
 from shardwise.layout.choose import Layout
 from shardwise.layout.report import describe_layout, layout_for
+from shardwise.ome.summary import describe_plan
+from shardwise.sources import open_dataset
 from shardwise.text import format_size, text_table
 from shardwise.tools.measure_layouts import take_sample, try_layout
 
@@ -50,6 +56,10 @@ def command(
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw files against read time.")
     ] = None,
+    axes: AxesOption = None,
+    scale: ScaleOption = None,
+    channels: ChannelsOption = None,
+    pattern: PatternOption = None,
     source_options: SourceOptions = None,
 ) -> None:
     """Choose chunks and shards for how data will be read, and say why."""
@@ -59,9 +69,15 @@ def command(
         "storage": storage.lower(),
         "max_files": max_files,
     }
+    meaning = parse_meaning(axes, scale, channels, pattern)
     if path is not None and shape is None and dtype is None:
-        layout, cells = _plan_source(path, parse_storage_options(source_options), wishes)
+        options = parse_storage_options(source_options)
+        layout, cells = _plan_source(open_dataset(path, options, **meaning), wishes)
     elif path is None and shape is not None and dtype is not None:
+        if meaning:
+            raise ArgumentError(
+                f"--{min(meaning)} describes a source: give PATH instead of --shape."
+            )
         if measure:
             raise ArgumentError("--measure needs data to time: give PATH instead of --shape.")
         layout = _plan_shape(shape, dtype, wishes)
@@ -81,17 +97,14 @@ def _plan_shape(shape: str, dtype: str, wishes: dict[str, Any]) -> Layout:
     return layout_for(given, dtype, names=None, **wishes)
 
 
-def _plan_source(
-    path: str, storage_options: dict[str, Any] | None, wishes: dict[str, Any]
-) -> tuple[Layout, Cells]:
+def _plan_source(dataset: Dataset, wishes: dict[str, Any]) -> tuple[Layout, Cells]:
     """Print the plan of a hierarchy, and return its largest array."""
-    dataset = sources.open_dataset(path, storage_options)
     if not dataset.arrays:
         raise ArgumentError("The source holds no array to plan for.")
     layouts = plan_dataset(dataset, **wishes)
     largest = max(dataset.arrays, key=lambda name: layouts[name].needs.nbytes)
     if dataset.groups:
-        say(f"{describe_layouts(dataset, layouts)}\n\nThe largest array, {largest}:\n")
+        say(f"{describe_plan(dataset, layouts)}\n\nThe largest array, {largest}:\n")
     return layouts[largest], dataset.arrays[largest].cells
 
 

@@ -5,8 +5,18 @@ from typing import Annotated
 import typer
 
 import shardwise as sw
-from shardwise.cli.options import SourceOptions, TargetOptions, parse_storage_options
+from shardwise.cli.options import (
+    AxesOption,
+    ChannelsOption,
+    PatternOption,
+    ScaleOption,
+    SourceOptions,
+    TargetOptions,
+    parse_meaning,
+    parse_storage_options,
+)
 from shardwise.cli.output import complain, say
+from shardwise.errors import ArgumentError
 
 
 def command(
@@ -14,6 +24,10 @@ def command(
     against: Annotated[
         str | None, typer.Option(metavar="SRC", help="Compare all values with this source.")
     ] = None,
+    axes: AxesOption = None,
+    scale: ScaleOption = None,
+    channels: ChannelsOption = None,
+    pattern: PatternOption = None,
     source_options: SourceOptions = None,
     target_options: TargetOptions = None,
 ) -> None:
@@ -22,11 +36,14 @@ def command(
     With --against, PATH is the target and SRC the source. Without, either kind of option is PATH's.
     """
     of_source, of_path = map(parse_storage_options, (source_options, target_options))
-    original: object = against
+    original = None
+    meaning = parse_meaning(axes, scale, channels, pattern)
     if against is None:
+        if meaning:
+            raise ArgumentError(f"--{min(meaning)} describes the source, so it needs --against.")
         of_path = (of_source or {}) | (of_path or {})
-    elif of_source:
-        original = sw.open(against, storage_options=of_source)
+    else:
+        original = sw.open_source(against, storage_options=of_source, **meaning)
     report = sw.verify(path, against=original, storage_options=of_path)
     say(str(report))
     if not report:

@@ -67,7 +67,7 @@ class DatasetCopy:
 
     def write(self, label: str = "") -> None:
         """Claim the target, fill it and publish it. With a `label`, a bar shows the progress."""
-        if self.job.resume and not self.dataset.places:
+        if self.job.resume and not (self.dataset.places or self.dataset.fingerprint):
             warnings.warn(
                 f"Nothing tells whether the source has changed since {self.target} was begun. "
                 "If it has, start again with overwrite.",
@@ -111,6 +111,7 @@ class DatasetCopy:
         arrays = {path: fill.target.metadata for path, fill in self.fills.items()}
         return {
             "source": list(map(str, self.dataset.places)),
+            "source values": self.dataset.fingerprint and self.dataset.fingerprint(),
             "arrays or levels": {
                 p: (a.geometry.shape, a.dtype.str, str(a.fill)) for p, a in arrays.items()
             },

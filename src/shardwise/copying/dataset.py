@@ -54,3 +54,11 @@ class Dataset:
     derived: dict[str, DerivedNode] = field(default_factory=dict)  # Each after its parent.
     files: dict[str, tuple[Store, str]] = field(default_factory=dict)  # Not Zarr; carried along.
     places: tuple[Store, ...] = ()  # What is read, and so must never be written.
+    data: Any = None  # The caller's own array, if that is the source. It may read other places.
+    # JSON that changes when the values do, for cells of which `places` and stored arrays tell none.
+    fingerprint: Callable[[], object] | None = None
+
+    @property
+    def where(self) -> str:
+        """What messages call the source."""
+        return str(self.places[0]) if self.places else "the array"

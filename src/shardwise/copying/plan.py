@@ -19,7 +19,7 @@ from shardwise.copying.text_size import STRING_BYTES, layout_dtype
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import shard_workers
 from shardwise.errors import ArgumentError
-from shardwise.format.axes import Names, PerAxis
+from shardwise.format.axes import Names, PerAxis, spelled
 from shardwise.format.dtypes import has_fixed_size
 from shardwise.format.geometry import Shape, box_shape, whole_box
 from shardwise.jobs.runner import Job
@@ -161,7 +161,8 @@ class _Outline(NamedTuple):
         """A dict is for arrays with all of its axes, and a tuple for those of its rank."""
         rank = len(self.shape)
         if isinstance(value, Mapping):
-            return all(axis in (*(self.names or ()), *range(-rank, rank)) for axis in value)
+            known = (*(self.names or ()), *range(-rank, rank))
+            return all(spelled(axis, self.names) in known for axis in value)
         is_shape = isinstance(value, Sequence | np.ndarray) and not isinstance(value, str)
         return not is_shape or len(value) == rank
 
@@ -212,11 +213,11 @@ def count_files(dataset: Dataset, layouts: Mapping[str, Layout]) -> int:
     return _other_files(dataset) + sum(layout.files for layout in layouts.values())
 
 
-def describe_layouts(dataset: Dataset, layouts: Mapping[str, Layout]) -> str:
-    """A table with one row for all arrays that are laid out alike."""
+def describe_layouts(dataset: Dataset, layouts: Mapping[str, Layout], shown: Sequence[str]) -> str:
+    """A table of the arrays that are `shown`, with one row for all that are laid out alike."""
     alike: dict[Layout, list[str]] = {}
-    for path, layout in layouts.items():
-        alike.setdefault(layout, []).append(printable(path) or "/")
+    for path in shown:
+        alike.setdefault(layouts[path], []).append(printable(path) or "/")
     rows: list[Sequence[object]] = [("array", "shape", "chunks", "shards", "shard size", "files")]
     for layout, (first, *others) in alike.items():
         name = f"{first} and {len(others):,} more" if others else first

@@ -16,7 +16,14 @@ Names = Sequence[str | None] | None
 PerAxis = int | Sequence[int | None] | Mapping[Any, int | None]
 
 
+def spelled(axis: Axis, names: Names) -> Axis:
+    """An axis as `names` has it. "Y" still means the axis that became an image's "y"."""
+    is_letter = isinstance(axis, str) and len(axis) == 1 and axis not in (names or ())
+    return str(axis).lower() if is_letter and str(axis).lower() in (names or ()) else axis
+
+
 def axis_number(axis: Axis, rank: int, names: Names, what: str = "axis") -> int:
+    axis = spelled(axis, names)
     if isinstance(axis, str) and names and list(names).count(axis) == 1:
         return list(names).index(axis)
     if isinstance(axis, SupportsIndex) and -rank <= operator.index(axis) < rank:

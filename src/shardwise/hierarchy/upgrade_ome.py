@@ -87,7 +87,8 @@ class _Upgrade:
             "multiscales": is_image,
             "omero": is_image,
             "image-label": is_image,
-            "labels": ome.label_paths(attributes) and self._images[path],
+            "labels": (ome.label_paths(attributes) and self._images[path])
+            or (basename(path) == "labels" and self._is_image(split(path)[0])),
             "plate": ome.well_paths(attributes),
             "well": ome.field_paths(attributes),
             "bioformats2raw.layout": True,
@@ -113,7 +114,7 @@ class _Upgrade:
                 self.notes["the well did not list its images, and now does"].add(path)
             if "labels" in keys or (basename(path) == "labels" and self._is_image(split(path)[0])):
                 present = [n for n in keys.get("labels", []) if _member(path, n) in self._groups]
-                if not present or present != keys["labels"]:
+                if (present or images) != keys.get("labels"):
                     self.notes["the list of labels now names those that are there"].add(path)
                 keys["labels"] = present or images
         return keys

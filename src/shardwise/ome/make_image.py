@@ -95,8 +95,11 @@ def as_images(dataset: Dataset, is_label: bool, owner: Owner | None) -> Dataset:
                 raise ArgumentError(f"{where} is no image. Name one of its arrays: {listed}.")
             return dataset
         name, node = members[0], arrays[members[0]]
-        axes = image_axes(node, f"{where}/{name}")
-        keys = _placed_on(owner, name, node.cells.shape) if owner else new_image(axes, name)
+        if owner:
+            image_axes(node, f"{where}/{name}")
+            keys = _placed_on(owner, name, node.cells.shape)
+        else:
+            keys = new_image(node, name, f"{where}/{name}", is_label)
         names = tuple(axis["name"] for axis in ome.read_axes(ome.multiscales_of(keys)[0]))
         arrays = arrays | {name: replace(node, dimension_names=names)}
         attributes = ome.with_keys(attributes, keys)

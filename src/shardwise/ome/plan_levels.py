@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 import warnings
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from posixpath import basename, dirname, join, normpath
@@ -14,10 +14,12 @@ from typing import Literal, SupportsIndex
 from shardwise.copying.dataset import ArrayNode, Dataset, DerivedNode
 from shardwise.errors import ArgumentError, ExistsError, MetadataError
 from shardwise.format import ome
-from shardwise.format.axes import PerAxis, per_axis
+from shardwise.format.axes import PerAxis, per_axis, spelled
 from shardwise.format.documents import Document
 from shardwise.format.geometry import Shape, grid_shape
+from shardwise.ome.calibration import Channel, channel_keys
 from shardwise.ome.downsample import Coarsened, Method
+from shardwise.ome.windows import missing_of, sample_windows
 
 Levels = int | Literal["auto"]
 
@@ -46,10 +48,10 @@ def with_levels(dataset: Dataset, levels: Levels | None, coarsen: PerAxis = 2) -
             "Name one array in it."
         )
     _check_axis_names(coarsen, images)
-    result = Dataset(dict(dataset.arrays), dict(dataset.groups), {}, dataset.files, dataset.places)
+    result = replace(dataset, arrays=dict(dataset.arrays), groups=dict(dataset.groups), derived={})
     for path, image in images.items():
         # A label follows its image, though it often lacks the image's channel axis.
-        owner = _owner(path, images)
+        owner = owner_of(path, images)
         by_name = _factors_by_name(coarsen, images[owner].names)
         largest = _lengths(dataset, owner, images[owner], images[owner].levels[0])
         count = _count(levels, largest, by_name)
@@ -62,7 +64,7 @@ def with_label_levels(dataset: Dataset) -> Dataset:
     """A label needs as many levels as its image. Those that it lacks follow from its last one."""
     result = replace(dataset, groups=dict(dataset.groups), derived={})
     for path, attributes in dataset.groups.items():
-        owner = _owner(path, dataset.groups)
+        owner = owner_of(path, dataset.groups)
         # Metadata that is past mending stays as it is.
         with suppress(MetadataError, ArgumentError, ExistsError):
             if owner != path and ome.version_of(attributes) == ome.VERSION:
@@ -70,7 +72,7 @@ def with_label_levels(dataset: Dataset) -> Dataset:
     if labels := sorted(p for p in result.groups if result.groups[p] is not dataset.groups[p]):
         more = f" and {len(labels) - 1} more" if len(labels) > 1 else ""
         warnings.warn(
-            f"{join(str(dataset.places[0]), labels[0])}{more}: the label has fewer levels than "
+            f"{join(dataset.where, labels[0])}{more}: the label has fewer levels than "
             "its image, so a conversion adds the others.",
             stacklevel=2,
         )
@@ -124,27 +126,48 @@ def image_axes(node: ArrayNode, where: str) -> tuple[Document, ...]:
     return tuple(axes)
 
 
-def new_image(axes: tuple[Document, ...], name: str) -> Document:
-    """The OME keys of an image whose one level is the array `name`."""
-    return ome.dump_image(ome.Image(axes, (ome.Level(name, (1.0,) * len(axes), ()),)))
+def new_image(node: ArrayNode, name: str, where: str, is_label: bool = False) -> Document:
+    """The OME keys of an image whose one level is the array `node`, which lies at `name`."""
+    axes, cells = image_axes(node, where), node.cells
+    _warn_of_names(axes, where)
+    keys = ome.dump_image(ome.Image(axes, (ome.Level(name, (1.0,) * len(axes), ()),)))
+    if is_label or cells.dtype.kind not in "iuf":
+        return keys
+    channel_axis = _types(axes).index("channel") if "channel" in _types(axes) else None
+    windows = sample_windows([cells], channel_axis, missing_of(node))
+    return keys | channel_keys([Channel(window=window) for window in windows], cells.dtype)
 
 
-def _types(axes: list[Document]) -> list[str]:
+def _warn_of_names(axes: Sequence[Document], where: str) -> None:
+    """ngio knows only OME's letters, and takes any other name for an axis of space."""
+    names = tuple(axis["name"] for axis in axes)
+    if any(
+        name not in set(ome.AXIS_ORDER) and (axis["type"] != "space" or name.lower() in set("zyx"))
+        for name, axis in zip(names, axes, strict=True)
+    ):
+        warnings.warn(
+            f"{where} keeps the axis names {names}, which ngio rejects or misreads. To get t, c, "
+            "z, y and x, convert it with axes.",
+            stacklevel=2,
+        )
+
+
+def _types(axes: Sequence[Document]) -> list[str]:
     return [axis["type"] for axis in axes]
 
 
 def _array_as_image(dataset: Dataset) -> Dataset:
     node = dataset.arrays[""]
-    axes = image_axes(node, str(dataset.places[0]))
+    axes = image_axes(node, dataset.where)
     return replace(
         dataset,
         arrays={"0": replace(node, dimension_names=tuple(axis["name"] for axis in axes))},
-        groups={"": ome.with_keys({}, new_image(axes, "0"))},
+        groups={"": ome.with_keys({}, new_image(node, "0", dataset.where))},
         files={join("0", path): file for path, file in dataset.files.items()},
     )
 
 
-def _owner(path: str, images: Container[str]) -> str:
+def owner_of(path: str, images: Container[str]) -> str:
     """The image that a label belongs to. Any other image is its own owner."""
     folder = dirname(path)
     is_label = basename(folder) == ome.LABELS and dirname(folder) in images
@@ -155,7 +178,7 @@ def _lengths(dataset: Dataset, path: str, image: ome.Image, level: ome.Level) ->
     node = dataset.arrays.get(_level_path(path, level))
     if node is None or len(node.cells.shape) != len(image.axes):
         raise MetadataError(
-            f"{join(str(dataset.places[0]), path)}: the level {level.path!r} is no array "
+            f"{join(dataset.where, path)}: the level {level.path!r} is no array "
             f"with the axes {image.names}."
         )
     return dict(zip(image.names, node.cells.shape, strict=True))
@@ -168,7 +191,7 @@ def _level_path(path: str, level: ome.Level) -> str:
 def _check_axis_names(coarsen: PerAxis, images: Mapping[str, ome.Image]) -> None:
     known = dict.fromkeys(name for image in images.values() for name in image.names)
     for axis in coarsen if isinstance(coarsen, Mapping) else ():
-        if isinstance(axis, str) and axis not in known:
+        if isinstance(axis, str) and spelled(axis, list(known)) not in known:
             raise ArgumentError(f"coarsen: there is no axis {axis!r}; the axes are {tuple(known)}.")
 
 
@@ -177,7 +200,9 @@ def _factors_by_name(coarsen: PerAxis, names: tuple[str, ...]) -> dict[str, int]
         coarsen = dict.fromkeys(names[-2:], coarsen)
     elif isinstance(coarsen, Mapping):
         coarsen = {
-            axis: n for axis, n in coarsen.items() if axis in names or not isinstance(axis, str)
+            axis: n
+            for axis, n in coarsen.items()
+            if spelled(axis, names) in names or not isinstance(axis, str)
         }
     factors = per_axis(coarsen, len(names), names, "coarsen")
     return {name: n for name, n in zip(names, factors, strict=True) if n and n > 1}
@@ -224,7 +249,7 @@ def _add_levels(
     is_label: bool,
 ) -> tuple[list[ome.Level], Method]:
     """After the last level that `attributes` list, one for each of the `steps`' factors."""
-    where, added = join(str(dataset.places[0]), path), []
+    where, added = join(dataset.where, path), []
     *_, level = listed = ome.own_levels(attributes, len(image.axes))
     parent, shape = _level_path(path, level), tuple(_lengths(dataset, path, image, level).values())
     method, derived = _method(dataset.arrays[parent], is_label, where), {}

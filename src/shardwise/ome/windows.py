@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.copying.dataset import Cells
+from shardwise.copying.dataset import ArrayNode, Cells
+from shardwise.errors import MetadataError
+from shardwise.format.cf import parse_decoding
 from shardwise.format.geometry import Box
 from shardwise.ome.calibration import Window
 
@@ -43,6 +46,14 @@ def window_of(values: NDArray[Any], missing: float | None = None) -> Window | No
     if low == high:  # A few bright spots, or one value throughout.
         low, high = min(0, values.min().item()), values.max().item()
     return (low, high) if low < high else None
+
+
+def missing_of(node: ArrayNode) -> float | None:
+    """The value that marks an array's missing cells, if its attributes name one."""
+    with suppress(MetadataError):
+        if node.cells.dtype.kind in "iuf":
+            return next(iter(parse_decoding(node.cells.dtype, node.attributes, "").missing), None)
+    return None
 
 
 def _patch(cells: Cells, channel_axis: int | None, place: float) -> Box:

@@ -3,31 +3,126 @@
 import os
 import re
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from shardwise.array import Array
+from shardwise.copying.any_array import is_sliceable, library_of
 from shardwise.copying.dataset import Dataset
 from shardwise.errors import ArgumentError, NotFoundError
 from shardwise.group import Group, store_of
 from shardwise.hierarchy.as_dataset import open_hierarchy
+from shardwise.nodes.consolidated import steps_to
 from shardwise.ome.plan_levels import with_label_levels
-from shardwise.sources.files import is_plain, names_a_data_file, open_files
+from shardwise.ome.summary import describe_source
+from shardwise.sources.arrays import is_xarray_group, open_sliceable, open_xarray_group
+from shardwise.sources.corrections import Corrections
+from shardwise.sources.files import is_plain, names_a_data_file, open_by_pattern, open_files
+from shardwise.sources.planes.pattern import Pattern
+from shardwise.sources.recalibrate import corrected
 from shardwise.stats.format.manifest import KEY
 from shardwise.stores import StorageOptions, check_no_nul, open_store
 from shardwise.stores.base import Access, Store
+from shardwise.text import printable
 
 
-def open_dataset(source: Any, storage_options: StorageOptions = None) -> Dataset:
-    """Only metadata is read. Each node has the attributes that it needs in Zarr v3."""
+class OpenedSource:
+    """What `open_source` returns. Its repr tells what was found."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+
+    def __repr__(self) -> str:
+        return printable(f"<shardwise source>\n{describe_source(self._dataset)}")
+
+
+def open_source(
+    source: Any,
+    *,
+    axes: str | Sequence[str] | None = None,
+    scale: Mapping[str, float | str] | None = None,
+    channels: Sequence[str] | None = None,
+    pattern: str | None = None,
+    storage_options: StorageOptions = None,
+) -> OpenedSource:
+    """Open a source for `convert` or `verify(against=)`, with what it does not say or says wrongly.
+
+    Only metadata is read, and a small sample of each image for its display windows.
+
+    Args:
+        source: A file, a folder, a glob, a list of files or a URL; an xarray object; or any array
+            with a shape, a dtype and slicing.
+        axes: One of t, c, z, y and x for each of the source's own axes, in its order and in either
+            case. This makes an array an image. With `pattern`, they are the axes of each file.
+        scale: The step along some of t, z, y and x, such as `{"z": 0.5, "x": "170 nm"}`. Bare
+            numbers are micrometres or seconds.
+        channels: A name for each channel.
+        pattern: What the files' names mean, such as `"*_{well}_F{field}_Z{z}_C{c}.tif"`. Its parts
+            are any of well, row, column, field, t, c and z, and `*` stands for any text.
+        storage_options: Options for a URL.
+
+    Returns:
+        The source. It has no attributes; print it to see what was found.
+
+    Examples:
+        >>> pixels = np.ones((4, 64, 48, 2), "uint16")
+        >>> sizes = {"z": 2, "y": "170 nm", "x": "170 nm"}
+        >>> source = sw.open_source(pixels, axes="zyxc", scale=sizes, channels=["DAPI", "GFP"])
+        >>> source
+        <shardwise source>
+        1 image       (2, 4, 64, 48) uint16, axes c, z, y, x
+          pixel size  z 2 μm, y 0.17 μm, x 0.17 μm
+          channels    DAPI, GFP
+          levels      1
+        >>> sw.convert(source, "image.zarr")["0"].shape
+        (2, 4, 64, 48)
+    """
+    meaning = {"axes": axes, "scale": scale, "channels": channels}
+    return OpenedSource(open_dataset(source, storage_options, pattern=pattern, **meaning))
+
+
+def open_dataset(
+    source: Any,
+    storage_options: StorageOptions = None,
+    *,
+    axes: Any = None,
+    scale: Any = None,
+    channels: Any = None,
+    pattern: Any = None,
+) -> Dataset:
+    """As `open_source`. Each node has the attributes that it needs in Zarr v3."""
     for path in source if isinstance(source, list | tuple) else [source]:
         check_no_nul(path)
-    if isinstance(source, Array | Group):
-        return _open_zarr(store_of(source))
-    if isinstance(source, list | tuple) or (_is_local(source) and is_plain(source)):
+    corrections = Corrections.parse(axes, scale, channels)
+    is_local = isinstance(source, list | tuple) or _is_local(source)
+    if pattern is not None and not is_local:
+        raise ArgumentError("A pattern needs a local folder, a glob or a list of files.")
+    if pattern is not None or is_files(source):
         if storage_options:
             raise ArgumentError("storage_options apply to URLs, and the source is local.")
-        return open_files(source)
+        if pattern is None:
+            return open_files(source, corrections)
+        return open_by_pattern(source, Pattern(pattern), corrections)
+    if is_xarray_group(source):
+        return open_xarray_group(source, corrections)
+    if isinstance(source, OpenedSource):
+        dataset = source._dataset
+    elif isinstance(source, Array | Group):
+        dataset = _open_zarr(store_of(source))
+    elif is_sliceable(source) and library_of(source) != "zarr":
+        return open_sliceable(source, corrections)
+    else:
+        dataset = _open_location(source, storage_options)
+    return corrected(dataset, corrections, dataset.where)
+
+
+def is_files(source: Any) -> bool:
+    """Whether a source is one or more local files that are not Zarr."""
+    return isinstance(source, list | tuple) or (_is_local(source) and is_plain(source))
+
+
+def _open_location(source: Any, storage_options: StorageOptions) -> Dataset:
     store = open_store(source, Access(), storage_options)
     try:
         return _open_zarr(store)
@@ -60,10 +155,10 @@ def without_statistics(dataset: Dataset) -> Dataset:
         f"{', '.join(found)}. Build them for the new arrays with `shardwise stats build`.",
         stacklevel=3,
     )
-    folders = tuple(f"{path}/" for path in found)
+    folders = set(found)
 
     def outside(nodes: dict[str, T]) -> dict[str, T]:
-        return {path: node for path, node in nodes.items() if not f"{path}/".startswith(folders)}
+        return {path: node for path, node in nodes.items() if folders.isdisjoint(steps_to(path))}
 
     return replace(
         dataset,

@@ -49,17 +49,26 @@ class ImageFile:
 def images_dataset(images: Sequence[SourceImage], attributes: Document | None = None) -> Dataset:
     """One image lies at the root. Several are numbered, as bioformats2raw lays them out."""
     arrays: dict[str, ArrayNode] = {}
-    groups: dict[str, Document] = {}
-    for number, image in enumerate(images):
-        path = str(number) if len(images) > 1 else ""
+    groups = series_groups(len(images))
+    for path, image in zip(series_paths(len(images)), images, strict=True):
         placed = in_ome_order(image)
         groups[path], levels = image_nodes(with_windows([placed])[0]) if placed else _plain(image)
         arrays |= {join(path, str(n)): level for n, level in enumerate(levels)}
-    if len(images) > 1:
-        groups["OME"] = {"ome": {"version": ome.VERSION, "series": list(groups)}}
-        groups[""] = {"ome": {"version": ome.VERSION, "bioformats2raw.layout": 3}}
     groups[""] |= attributes or {}
     return Dataset(arrays, dict(sorted(groups.items())))
+
+
+def series_paths(count: int) -> list[str]:
+    return list(map(str, range(count))) if count > 1 else [""]
+
+
+def series_groups(count: int) -> dict[str, Document]:
+    """The attributes of the groups that list several images."""
+    layout: dict[str, Document] = {
+        "": {"bioformats2raw.layout": 3},
+        "OME": {"series": series_paths(count)},
+    }
+    return {path: ome.with_keys({}, keys) for path, keys in layout.items()} if count > 1 else {}
 
 
 def image_nodes(image: SourceImage) -> tuple[Document, list[ArrayNode]]:
@@ -73,20 +82,23 @@ def without_single_axes(image: SourceImage) -> SourceImage:
     """Only y and x may have a length of 1."""
     lengths = image.levels[0].shape
     kept = [n for n, axis in enumerate(image.axes) if lengths[n] != 1 or axis in ("y", "x")]
-    return _arranged(image, kept, [image.axes[n] for n in kept])
+    return arranged(image, kept, [image.axes[n] for n in kept])
 
 
 def in_ome_order(image: SourceImage) -> SourceImage | None:
     """With some of the axes t, c and z, and then y and x. None if it has too many for that."""
-    if (names := _ome_names(image)) is None:
+    if (names := ome_names(image)) is None:
         return None
+    for axis, name in zip(image.axes, names, strict=True):
+        if axis not in (name, SAMPLES, UNNAMED):
+            warnings.warn(f"{image.where}: its {axis} axis becomes {name}.", stacklevel=2)
     order: list[int | None] = []
     for wanted in ome.AXIS_ORDER:
         found = [n for n, name in enumerate(names) if name == wanted]
         found.sort(key=lambda n: image.axes[n] == SAMPLES)
         order += found or [None] * (wanted in "yx")
     axes = [name for name in ome.AXIS_ORDER for _ in range(max(names.count(name), name in "yx"))]
-    image = _arranged(image, order, axes)
+    image = arranged(image, order, axes)
     while axes.count("c") > 1:
         axes.pop(at := axes.index("c"))
         image = replace(image, levels=[Merged(level, at) for level in image.levels], axes=[*axes])
@@ -108,21 +120,17 @@ def with_windows(images: Sequence[SourceImage], sampled: int = 6) -> list[Source
     return [replace(i, calibration=replace(i.calibration, channels=channels)) for i in images]
 
 
-def _ome_names(image: SourceImage) -> list[str] | None:
+def ome_names(image: SourceImage) -> list[str] | None:
     """Axes that OME-Zarr has no name for become z, then t, then c, as far as those are free."""
     known = ["c" if a == SAMPLES else a if a in set(ome.AXIS_ORDER) else None for a in image.axes]
     free = [name for name in "ztc" if name not in known][: known.count(None)]
     if len(free) < known.count(None) or max(map(known.count, "tzyx")) > 1:
         return None
     guesses = iter(sorted(free, key=ome.AXIS_ORDER.index))
-    names = [name or next(guesses) for name in known]
-    for axis, name in zip(image.axes, names, strict=True):
-        if axis not in (name, SAMPLES, UNNAMED):
-            warnings.warn(f"{image.where}: its {axis} axis becomes {name}.", stacklevel=2)
-    return names
+    return [name or next(guesses) for name in known]
 
 
-def _arranged(image: SourceImage, order: Sequence[int | None], axes: list[str]) -> SourceImage:
+def arranged(image: SourceImage, order: Sequence[int | None], axes: list[str]) -> SourceImage:
     if list(order) == list(range(len(image.axes))):
         return replace(image, axes=[*axes])
     levels = [Arranged(level, tuple(order)) for level in image.levels]

@@ -1,10 +1,21 @@
 """Signs in the names of files that their natural order may not be the stack that is meant."""
 
 import itertools
+import os
 import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+
+# C01 and F01 are a channel and a field more often than wells.
+_WELL = re.compile(r"(?<![A-Za-z0-9])[ABDEGH][0-9]{2}(?![A-Za-z0-9])")
+_TOKEN = re.compile(rf"{_WELL.pattern}|[0-9]+|[A-Za-z]+|.")
+_PARTS_BY_WORD = {
+    **dict.fromkeys(["t", "tp", "time", "timepoint"], "t"),
+    **dict.fromkeys(["c", "ch", "chan", "channel", "w"], "c"),
+    **dict.fromkeys(["f", "fov", "field", "pos", "position", "site", "tile", "xy"], "field"),
+    "z": "z",
+}
 
 
 def warn_of_gap(paths: Sequence[Path]) -> None:
@@ -16,16 +27,45 @@ def warn_of_gap(paths: Sequence[Path]) -> None:
         warnings.warn(f"A file may be missing between {before} and {after}.", stacklevel=2)
 
 
-def warn_of_several_series(paths: Sequence[Path]) -> None:
-    """Channels or positions that share a folder would pass for more planes."""
+def warn_of_other_axes(paths: Sequence[Path], axis: str) -> None:
+    """Channels, times or positions that share a folder would pass for more steps along `axis`."""
+    pattern = _guessed_pattern([path.name for path in paths], axis)
     words = {re.sub("[0-9]+", "", path.stem).lower() for path in paths}
     if len(_counters(paths)) > 1 or 1 < len(words) < len(paths):
-        warnings.warn(
-            f"The names from {paths[0].name} to {paths[-1].name} differ in more than one number "
-            "or word, and all become one axis, in natural order. To pick one channel or position, "
-            "use a glob.",
-            stacklevel=2,
-        )
+        found = "differ in more than one number or word"
+    elif re.findall(r"\{(\w+)\}", pattern) not in ([], [axis]):
+        found = f"do not seem to count {axis}"
+    else:
+        return
+    warnings.warn(
+        f"The names from {paths[0].name} to {paths[-1].name} {found}, yet all become the one axis "
+        f"{axis}, in natural order. To say what they mean, give a pattern such as {pattern!r}.",
+        stacklevel=2,
+    )
+
+
+def _guessed_pattern(names: list[str], axis: str) -> str:
+    """A word that varies is taken for a channel, and a number by the word before it."""
+    stems = [name.rpartition(".")[0] or name for name in names]
+    suffix = names[0].removeprefix(stems[0])
+    rows = [_TOKEN.findall(stem) for stem in stems]
+    if len(set(map(len, rows))) > 1:
+        start = re.sub("[A-Za-z0-9]*$", "", os.path.commonprefix(stems))  # noqa: RUF071
+        is_counted = len({re.sub("[0-9.]+", "", stem).lower() for stem in stems}) == 1
+        return f"{start}{{{axis if is_counted else 'c'}}}{suffix}"
+    pattern, word = "", ""
+    for column in zip(*rows, strict=True):
+        token, varies = column[0], len({token.lower() for token in column}) > 1
+        if not varies:
+            pattern += token
+        elif all(map(_WELL.fullmatch, column)):
+            pattern += "{well}"
+        elif token[0].isdecimal():
+            pattern += f"{{{_PARTS_BY_WORD.get(word, axis)}}}"
+        else:
+            pattern += "{c}"
+        word = token.lower() if token.isalpha() else word if token in "_- ." else ""
+    return pattern + suffix
 
 
 def _counters(paths: Sequence[Path]) -> list[tuple[int, ...]]:

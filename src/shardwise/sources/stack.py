@@ -7,19 +7,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardwise.errors import ArgumentError
-from shardwise.sources.image import UNNAMED, ImageFile, SourceImage, without_single_axes
+from shardwise.sources.image import UNNAMED, ImageFile, SourceImage, ome_names, without_single_axes
 from shardwise.sources.joined import Arranged, Joined
-from shardwise.sources.name_order import warn_of_several_series
+from shardwise.sources.name_order import warn_of_other_axes
 
 
-def read_stack(paths: list[str], read: Callable[[str], ImageFile]) -> ImageFile:
-    """Several files are stacked along a new axis, unless the first one already joins them."""
+def read_stack(paths: list[str], read: Callable[[str], ImageFile], is_named: bool) -> ImageFile:
+    """Several files are stacked along a new axis, unless the first one already joins them.
+
+    `is_named` says that the user names that axis, so the files' names need not fit it.
+    """
     first = read(paths[0])
     if set(map(os.path.realpath, [paths[0], *first.members])) >= set(map(os.path.realpath, paths)):
         return first
     files = [first, *map(read, paths[1:])]
     image = stacked(list(map(only_image, files, paths)))
-    warn_of_several_series(list(map(Path, paths)))
+    if not is_named:
+        warn_of_other_axes(list(map(Path, paths)), _new_axis(image))
     if more := [f for f in files if len(f.images) > 1 or len(f.images[0].levels) > 1]:
         warnings.warn(
             f"Thumbnails and coarser levels, as in {more[0].images[0].where}, are left out of the "
@@ -29,15 +33,16 @@ def read_stack(paths: list[str], read: Callable[[str], ImageFile]) -> ImageFile:
     return ImageFile([image], first.attributes)
 
 
+def _new_axis(image: SourceImage) -> str:
+    return (ome_names(image) or [UNNAMED])[0]
+
+
 def stacked(images: Sequence[SourceImage]) -> SourceImage:
     """The full resolutions of like images, along a new first axis that has no name."""
     first, *_ = images = list(map(without_single_axes, images))
     for image in images:
         check_alike(image, first)
-    if odd := [i.where for i in images if i.calibration.steps != first.calibration.steps]:
-        warnings.warn(
-            f"{odd[0]} has another pixel size; that of {first.where} is kept.", stacklevel=2
-        )
+    warn_of_other_steps(images)
     order = (None, *range(len(first.axes)))
     cells = Joined([Arranged(image.levels[0], order) for image in images], 0)
     return replace(first, levels=[cells], axes=[UNNAMED, *first.axes], name="")
@@ -64,6 +69,14 @@ def check_alike(image: SourceImage, first: SourceImage) -> None:
         raise ArgumentError(
             f"Cannot stack {image.where}, which is {_summary(image)}, "
             f"with {first.where}, which is {_summary(first)}."
+        )
+
+
+def warn_of_other_steps(images: Sequence[SourceImage]) -> None:
+    first = images[0]
+    if odd := [i.where for i in images if i.calibration.steps != first.calibration.steps]:
+        warnings.warn(
+            f"{odd[0]} has another pixel size; that of {first.where} is kept.", stacklevel=2
         )
 
 

@@ -6,6 +6,7 @@ from shardwise import opening
 from shardwise.array import Array
 from shardwise.copying.copier import DatasetCopy, Destination, plan_copy
 from shardwise.copying.dataset import Dataset
+from shardwise.copying.lazy_reads import check_unread
 from shardwise.format.axes import PerAxis
 from shardwise.format.compressors import Compressors
 from shardwise.format.ome import has_keys
@@ -14,8 +15,9 @@ from shardwise.jobs.runner import Job
 from shardwise.jobs.target import Target
 from shardwise.layout.choose import Chunks, Shards
 from shardwise.layout.read_patterns import Reads
-from shardwise.ome.plan_levels import with_levels
+from shardwise.ome.plan_levels import Levels, with_levels
 from shardwise.sources import open_dataset
+from shardwise.sources.recalibrate import with_ome_axes
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access
 from shardwise.text import Size, parse_size
@@ -49,7 +51,8 @@ def convert(
     which "keep" asks for, bytes are copied without decoding.
 
     Args:
-        source: Zarr, an image file, `.npy`, a folder or glob of planes, or netCDF.
+        source: Zarr, an image file, a folder or glob of planes, netCDF, an array or an xarray
+            object; or what `open_source` made of one of these.
         target: A folder or URL. A name that ends in `.ozx` or `.zip` becomes one file.
         chunks: The unit of compression and of reading, for the arrays that it fits.
         shards: The cells in one file, or None for a file for each chunk.
@@ -76,7 +79,7 @@ def convert(
     job = Job(parse_size(memory, "memory"), scheduler, resume, overwrite, progress)
     layout = {"chunks": chunks, "shards": shards, "reads": reads, "writes": writes}
     plan_conversion(
-        with_levels(open_dataset(source), levels, coarsen),
+        with_pyramid(open_dataset(source), levels, coarsen),
         target,
         job,
         Access(True, fsync, locking),
@@ -86,6 +89,11 @@ def convert(
         **layout,
     ).write("Converting")
     return opening.open(target, storage_options=storage_options)
+
+
+def with_pyramid(dataset: Dataset, levels: Levels | None, coarsen: PerAxis) -> Dataset:
+    """A conversion can reorder cells, so a bare array that becomes an image gets OME's axes."""
+    return dataset if levels is None else with_levels(with_ome_axes(dataset), levels, coarsen)
 
 
 def plan_conversion(
@@ -105,5 +113,8 @@ def plan_conversion(
             location, access, storage_options, job, dataset.places, is_ome=is_ome
         )
     else:
-        target = Target(open_store(location, access, storage_options), job, dataset.places)
+        store = open_store(location, access, storage_options)
+        target = Target(store, job, dataset.places)
+        if job.overwrite:
+            check_unread(store, dataset.data, deleted_first=target.deletes_first)
     return plan_copy(dataset, target, job, compressors, **layout)

@@ -11,7 +11,7 @@ import xarray as xr
 
 from shardwise.errors import ArgumentError
 from shardwise.integrations.xarray.labelled_query import LabelledQuery, labelled_query
-from shardwise.integrations.xarray.stored_original import stored_original
+from shardwise.sources.xarray.stored_original import stored_original
 from shardwise.stats.query.open_stats import open_stats
 from shardwise.stats.query.plan import Explanation
 from shardwise.stats.query.stats import Stats

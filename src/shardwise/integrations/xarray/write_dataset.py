@@ -57,7 +57,7 @@ def write_dataset(
         array([1.5, 2.5])
     """
     with needs_extra("xarray"):
-        from shardwise.integrations.xarray.encoding import encode_tree, lazy_values
+        from shardwise.sources.xarray.encoding import encode_tree, lazy_values
 
     store = open_store(target, Access(True, fsync, locking), storage_options)
     job, dataset = Job(overwrite=overwrite), encode_tree(ds)

@@ -16,6 +16,7 @@ from shardwise.nodes.consolidated import below, steps_to
 from shardwise.nodes.documents import find_node, read_catalog, read_node
 from shardwise.nodes.walk import Fault, Flaw, LooseFile, Node, walk
 from shardwise.sources import open_dataset
+from shardwise.sources.recalibrate import with_ome_axes
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store
 from shardwise.stores.strays import is_temporary
@@ -51,7 +52,7 @@ def verify(source: Any, *, against: Any = None, storage_options: StorageOptions 
     if isinstance(store, ZipStore):
         report.damaged += (Finding(key, reason) for key, reason in store.find_damage())
     tree = _Tree(store, report)
-    original = None if against is None else open_dataset(against)
+    original = None if against is None else _as_converted(open_dataset(against), tree)
     damaged = find_damage(tree.arrays, report)
     if original:
         _compare(tree, original, damaged, report)
@@ -144,6 +145,14 @@ def _gist(document: Document | None) -> object:
     except MetadataError:
         return attributes
     return attributes, array.geometry, array.dtype, str(array.fill), array.pipeline, array.index
+
+
+def _as_converted(original: Dataset, tree: _Tree) -> Dataset:
+    """A bare array that became an image may have had its axes put in OME's order."""
+    reordered = with_ome_axes(original)
+    names = {array.metadata.dimension_names for array in tree.arrays.values()}
+    is_used = reordered is not original and reordered.arrays[""].dimension_names in names
+    return reordered if is_used else original
 
 
 def _compare(tree: _Tree, original: Dataset, damaged: set[str], report: Report) -> None:

@@ -23,7 +23,7 @@ from shardwise.errors import ArgumentError, ShardwiseError
 from shardwise.format.cf import MARKS, PACKING, encode, mark_cell, parse_decoding
 from shardwise.format.documents import METADATA_KEYS, Document, to_json
 from shardwise.format.geometry import Box
-from shardwise.integrations.xarray.stored_original import stored_original
+from shardwise.sources.xarray.stored_original import stored_original
 from shardwise.stores.strays import is_stray
 from shardwise.threads import batched
 

@@ -1,0 +1,1 @@
+"""What xarray's objects hold, as Zarr stores it."""
