@@ -64,6 +64,13 @@ class JobCase:
     prepare: Callable = lambda s: None
     stays_readable: bool = False
     waits_on_files: bool = False
+    other_settings: dict | None = None  # Arguments with which `resume` must be refused.
+    local_only: bool = False
+
+    def runs_in(self, place):
+        if place == "cluster":
+            return "scheduler" in self.takes or "dask" in self.takes
+        return place == "folder" or not self.local_only
 
     def run(self, scene, **arguments):
         if "scheduler" in self.takes:
@@ -83,6 +90,10 @@ class JobCase:
 
 def _dataset(scene):
     return xr.Dataset({"v": (("y", "x"), sw.to_dask(scene.source))})
+
+
+def _lazy_dataset(scene):
+    return xr.open_dataset(scene.image, engine="shardwise", **scene.options)
 
 
 def _stats(scene):
@@ -123,12 +134,22 @@ JOBS = {
         "overwrite dask",
         lambda s: s.open(s.target)["v"][...],
     ),
-    "convert": JobCase(lambda s, **k: sw.convert(s.source, s.target, **s.layout, **k), ALL),
+    "write_dataset of lazy values": JobCase(
+        lambda s, **k: sw.write_dataset(_lazy_dataset(s), s.target, **s.layout, **k),
+        "overwrite",
+        lambda s: s.open(s.target)["0"][...],
+    ),
+    "convert": JobCase(
+        lambda s, **k: sw.convert(s.source, s.target, **s.layout, **k),
+        ALL,
+        other_settings={"compressors": "gzip"},
+    ),
     "build_pyramid": JobCase(
         lambda s, **k: sw.build_pyramid(s.image, levels=3, **k),
         ALL,
         lambda s: s.open(s.image)["1"][...],
         _halved,
+        other_settings={"labels": True},
     ),
     "pack": JobCase(
         lambda s, **k: sw.pack(s.source, f"{s.target}.zip", **k),
@@ -140,6 +161,7 @@ JOBS = {
             np.copy, s.source, s.target, tile=(s.layout["chunks"][0] // 2, None), **k
         ),
         ALL,
+        other_settings={"compressors": "gzip"},
     ),
     "build_stats": JobCase(
         lambda s, **k: sw.build_stats(
@@ -148,6 +170,10 @@ JOBS = {
         ALL,
         _sums,
         _column_sums,
+        other_settings={"keep": "max"},
+    ),
+    "build_stats with ZEP 5": JobCase(
+        lambda s, **k: JOBS["build_stats"].call(s, zep5=True, **k), ALL, _sums, _column_sums
     ),
     "stats.update": JobCase(
         lambda s, **k: _stats(s).update(**k),

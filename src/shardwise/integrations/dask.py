@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardwise.array import stored_of
+from shardwise.array import Array, stored_of
 from shardwise.copying.block_size import run_of_chunks, run_of_shards
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import needs_extra
 from shardwise.format.geometry import Shape, box_shape, split_box
+from shardwise.jobs.source import check_still_there
 from shardwise.opening import open_array
 from shardwise.stores import StorageOptions
 
@@ -28,13 +29,24 @@ def to_dask(array: Any, *, storage_options: StorageOptions = None) -> "dask.arra
 
     opened = open_array(array, storage_options=storage_options)
     lazy: dask.array.Array = dask.array.from_array(
-        opened,
+        _Checked(opened),
         _blocks(stored_of(opened), parse_bytes(dask.config.get("array.chunk-size"))),
         # Stored values can change, so a scheduler must not take them for those it holds already.
         name=f"shardwise-{uuid.uuid4().hex}",
         meta=np.empty((0,) * opened.ndim, opened.dtype),
     )
     return lazy
+
+
+class _Checked:
+    """An array that cannot read as empty because it is gone."""
+
+    def __init__(self, array: Array) -> None:
+        self._array, self.shape, self.dtype, self.ndim = array, array.shape, array.dtype, array.ndim
+
+    def __getitem__(self, key: Any) -> Any:
+        check_still_there(stored_of(self._array), values := self._array[key])
+        return values
 
 
 def _blocks(stored: StoredArray, nbytes: int) -> tuple[Shape, ...]:

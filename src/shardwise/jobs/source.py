@@ -1,6 +1,8 @@
 """What a job knows of a source when it begins, to notice if it goes away or changes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from shardwise.engine.list_shards import list_array
 from shardwise.engine.stored_array import StoredArray
@@ -42,6 +44,17 @@ class Source(NamedTuple):
         """Raise if the source was moved, or is not mounted here. It would read as empty."""
         if self.witness and not self.store.stat(self.witness):
             raise _gone(self.store, self.witness)
+
+
+def check_still_there(array: StoredArray, values: Any) -> None:
+    """For lazy reads, which hide their array from the job that copies them.
+
+    A folder tells by itself that it is gone. Elsewhere, values that end in the fill value may
+    stand for an array that is, so only those cost a request.
+    """
+    last = np.asarray(values).flat[-1:]
+    if not array.store.has_files and len(last) and str(last[0]) == str(array.metadata.fill[()]):
+        Source.unlisted(array).check()
 
 
 def _gone(store: Store, witness: str | None) -> StoreError:

@@ -76,11 +76,15 @@ class StoredValues(BackendArray):
         self.array, self.shape, self.dtype = array, array.shape, dtype
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> NDArray[Any]:
+        from shardwise.array import stored_of
+        from shardwise.jobs.source import check_still_there
+
         indexer = self.array.oindex
         if isinstance(key, indexing.VectorizedIndexer):
             indexer = self.array.vindex
         read = self.array if isinstance(key, indexing.BasicIndexer) else indexer
-        return np.asarray(read[key.tuple], self.dtype)
+        check_still_there(stored_of(self.array), values := read[key.tuple])
+        return np.asarray(values, self.dtype)
 
 
 class _Variables(AbstractDataStore):
