@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.ome import axes, counting, multiscale, transforms, valid, write_image, write_label
 
 import shardwise as sw
+from shardwise.format.cf import fill_value_attribute
 from shardwise.format.geometry import whole_box
 from shardwise.ome import downsample
 from shardwise.ome.downsample import Coarsened
@@ -342,3 +343,28 @@ def test_levels_keep_the_packing_of_the_full_resolution(path, out):
     sw.create_array(path / "0", data=counting((8, 8)), attributes=packing | {"note": "large"})
     assert dict(sw.convert(path / "0", out, levels=3)["2"].attrs) == packing
     assert dict(sw.build_pyramid(path, levels=3)["2"].attrs) == packing
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mark"),
+    [("i2", -9999), ("u1", 255), ("i8", -1), ("u8", 0), ("f4", -9999), ("f4", np.nan)],
+)
+def test_means_leave_out_missing_cells(path, out, dtype, mark):
+    rng = np.random.default_rng(0)
+    values = np.ma.array(rng.integers(1, 200, (20, 22)), mask=rng.random((20, 22)) < 0.6)
+    cells, attributes = (
+        values.astype(dtype).filled(mark),
+        fill_value_attribute(np.array(mark, dtype)),
+    )
+    sw.create_array(path, data=cells, attributes=attributes)
+    means = values.reshape(10, 2, 11, 2).mean(axis=(1, 3))
+    assert means.mask.any()
+    expected = (means if dtype == "f4" else means.round()).astype(dtype).filled(mark)
+    assert_array_equal(sw.convert(path, out, levels=2)["1"][...], expected, strict=True)
+    assert_array_equal(sw.build_pyramid(path, levels=2)["1"][...], expected, strict=True)
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("i2", 1), ("f4", np.float32(1e-45))])
+def test_a_mean_never_becomes_the_mark_of_a_missing_cell(path, dtype, expected):
+    sw.create_array(path, data=np.array([[-3, 3], [0, 0]], dtype), attributes={"missing_value": 0})
+    assert sw.build_pyramid(path, levels=2)["1"][0, 0] == expected

@@ -1,5 +1,6 @@
 """One level of a pyramid, computed from the level before it as it is read."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardwise.copying.block_size import run_of_cells
 from shardwise.copying.dataset import Cells
+from shardwise.format.cf import Decoding
 from shardwise.format.geometry import (
     Box,
     Shape,
@@ -35,6 +37,7 @@ class Coarsened:
     parent: Cells
     factors: Shape
     method: Method
+    marked: Decoding | None = None  # With this, means leave out its missing cells, and NaN.
 
     @property
     def shape(self) -> Shape:
@@ -67,7 +70,8 @@ class Coarsened:
         return tuple(count * length for count, length in zip(counts, unit, strict=True))
 
     def _coarsen(self, fine: NDArray[Any], out: NDArray[Any]) -> None:
-        reduce = _mode if self.method == "mode" else _mean
+        mean = functools.partial(_mean_of_known, self.marked) if self.marked else _mean
+        reduce = _mode if self.method == "mode" else mean
         step = run_of_cells(out.shape, self.dtype, _PIECE_BYTES // math.prod(self.factors))
         for region, factors in _even_regions(fine.shape, self.factors):
             for piece in split_box(region, step):
@@ -103,24 +107,42 @@ def _fold(values: NDArray[Any], factors: Shape, combine: np.ufunc, dtype: DTypeL
     return values
 
 
-def _mean(values: NDArray[Any], factors: Shape) -> Any:
-    """Integers are rounded to the nearest, and halves to the even one, which adds no bias."""
-    count = math.prod(factors)
+def _mean_of_known(marked: Decoding, cells: NDArray[Any], factors: Shape) -> Any:
+    """A block is missing only if all its cells are. A mean that hits a mark is moved past it."""
+    cells = cells.astype(cells.dtype.newbyteorder("="), copy=False)
+    values, is_known = cells.view(marked.dtype), ~marked.missing_in(cells) & (cells == cells)
+    counts = _fold(is_known, factors, np.add, np.int32)
+    known = np.where(is_known, values, 0)
+    means = _mean(known, factors, np.maximum(counts, 1, dtype=np.int32)).astype(values.dtype)
+    for mark in marked.missing:
+        hits = means == mark
+        is_float = values.dtype.kind == "f"
+        means[hits] = np.nextafter(means[hits], np.inf) if is_float else means[hits] + 1
+    firsts = cells[tuple(slice(None, None, factor) for factor in factors)]
+    return np.where(counts > 0, means.view(cells.dtype), firsts)
+
+
+def _mean(values: NDArray[Any], factors: Shape, counts: NDArray[np.int32] | None = None) -> Any:
+    """Integers are rounded to the nearest, and halves to the even one, which adds no bias.
+
+    Each block's sum is divided by its `counts`, or else by the number of its cells.
+    """
+    count = math.prod(factors) if counts is None else counts
     if values.dtype.kind in "fc":
         with np.errstate(invalid="ignore", over="ignore"):
             return _fold(values, factors, np.add, np.result_type(values.dtype, "f8")) / count
     # The narrowest type in which both the sum and the rounding are exact.
-    bits = 8 * values.itemsize + count.bit_length() + 1
+    bits = 8 * values.itemsize + math.prod(factors).bit_length() + 1
     if bits > 53:
-        return _wide_mean(values.astype(f"{values.dtype.kind}8", copy=False), factors)
+        wide = f"{values.dtype.kind}8"
+        return _wide_mean(values.astype(wide, copy=False), factors, np.asarray(count, wide))
     exact = np.float32 if bits <= 24 else np.float64
     means = np.divide(_fold(values, factors, np.add, exact), count, dtype=exact)
     return np.rint(means, out=means)
 
 
-def _wide_mean(values: NDArray[Any], factors: Shape) -> Any:
+def _wide_mean(values: NDArray[Any], factors: Shape, count: NDArray[Any]) -> Any:
     """No type holds the sum of 64-bit integers, so their halves are summed and divided in turn."""
-    count = math.prod(factors)
     high, carry = np.divmod(_fold(values >> 32, factors, np.add, values.dtype), count)
     low_sums = _fold(values & 0xFFFFFFFF, factors, np.add, values.dtype)
     low, rest = np.divmod((carry << 32) + low_sums, count)

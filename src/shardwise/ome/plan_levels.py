@@ -15,11 +15,12 @@ from shardwise.copying.dataset import ArrayNode, Dataset, DerivedNode
 from shardwise.errors import ArgumentError, ExistsError, MetadataError
 from shardwise.format import ome
 from shardwise.format.axes import PerAxis, per_axis, spelled
+from shardwise.format.cf import PACKING
 from shardwise.format.documents import Document
 from shardwise.format.geometry import Shape, grid_shape
 from shardwise.ome.calibration import Channel, channel_keys
 from shardwise.ome.downsample import Coarsened, Method
-from shardwise.ome.windows import missing_of, sample_windows
+from shardwise.ome.windows import marks_of, missing_of, sample_windows
 
 Levels = int | Literal["auto"]
 
@@ -27,7 +28,7 @@ _TOP_LENGTH = 512  # With "auto", the last level is no longer than this.
 _MAX_LEVELS = 64
 _MAX_BLOCK_CELLS = 1 << 22
 # Attributes without which a level's numbers would mean something else than the full resolution's.
-_MEANING = ("scale_factor", "add_offset", "units", "_FillValue", "missing_value")
+_MEANING = ("units", *PACKING)
 
 
 def with_levels(dataset: Dataset, levels: Levels | None, coarsen: PerAxis = 2) -> Dataset:
@@ -254,6 +255,7 @@ def _add_levels(
     parent, shape = _level_path(path, level), tuple(_lengths(dataset, path, image, level).values())
     method, derived = _method(dataset.arrays[parent], is_label, where), {}
     meaning = {key: v for key, v in dataset.arrays[parent].attributes.items() if key in _MEANING}
+    marked = marks_of(dataset.arrays[parent])
     for number, by_name in enumerate(steps, len(listed)):
         factors = _factors(image, shape, by_name, where)
         level = level.coarsened(_level_name(image.levels[0].path, number), factors)
@@ -262,7 +264,7 @@ def _add_levels(
             raise ExistsError(
                 f"{where}: {level.path!r} is in the way of level {number}. Rename it."
             )
-        derive = functools.partial(Coarsened, factors=factors, method=method)
+        derive = functools.partial(Coarsened, factors=factors, method=method, marked=marked)
         derived[new], parent = DerivedNode(parent, shape, derive, meaning), new
         added.append(level)
     dataset.derived.update(derived)

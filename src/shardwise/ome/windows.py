@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardwise.copying.dataset import ArrayNode, Cells
 from shardwise.errors import MetadataError
-from shardwise.format.cf import parse_decoding
+from shardwise.format.cf import MARKS, Decoding, parse_decoding
 from shardwise.format.geometry import Box
 from shardwise.ome.calibration import Window
 
@@ -48,12 +48,18 @@ def window_of(values: NDArray[Any], missing: float | None = None) -> Window | No
     return (low, high) if low < high else None
 
 
-def missing_of(node: ArrayNode) -> float | None:
-    """The value that marks an array's missing cells, if its attributes name one."""
+def marks_of(node: ArrayNode) -> Decoding | None:
+    """How an array's cells are read, if its attributes name a mark for missing ones."""
     with suppress(MetadataError):
-        if node.cells.dtype.kind in "iuf":
-            return next(iter(parse_decoding(node.cells.dtype, node.attributes, "").missing), None)
+        if node.cells.dtype.kind in "iuf" and node.attributes.keys() & set(MARKS):
+            return parse_decoding(node.cells.dtype, node.attributes, "")
     return None
+
+
+def missing_of(node: ArrayNode) -> float | None:
+    """The first value that marks an array's missing cells, if there is one."""
+    marks = marks_of(node)
+    return marks.missing[0] if marks and marks.missing else None
 
 
 def _patch(cells: Cells, channel_axis: int | None, place: float) -> Box:
