@@ -7,10 +7,12 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+import zarr
 from hypothesis import strategies as st
 
 from shardwise.stores.base import Store
 from support.arrays import layouts
+from support.ome import write_image, write_label
 
 BLENDS = ["crop", "mean", "linear", "gaussian", "max"]
 
@@ -82,3 +84,25 @@ def counted_commits():
 
     with mock.patch.object(Store, "update", counting_update):
         yield commits
+
+
+def write_plate(path):
+    """OME-Zarr 0.4 with three cyx fields of unlike sizes. Returns their pixels and "cells"."""
+    wells, rng, fields = {"A/1": ["0", "1"], "A/2": ["0"]}, np.random.default_rng(0), {}
+    zarr.open_group(path, mode="w", zarr_format=2).attrs["plate"] = {
+        "version": "0.4",
+        "rows": [{"name": "A"}],
+        "columns": [{"name": "1"}, {"name": "2"}],
+        "wells": [{"path": w, "rowIndex": 0, "columnIndex": n} for n, w in enumerate(wells)],
+    }
+    window = {"min": 0, "max": 99, "start": 0, "end": 99}
+    omero = {"channels": [{"label": n, "color": "00FF00", "window": window} for n in "ab"]}
+    for well, names in wells.items():
+        keys = {"well": {"version": "0.4", "images": [{"path": name} for name in names]}}
+        zarr.open_group(path, mode="a").create_group(well, attributes=keys)
+        for field in (f"{well}/{name}" for name in names):
+            pixels = rng.integers(0, 100, (2, 16 + 4 * len(fields), 20), "u2")
+            fields[field] = pixels, (cells := (pixels[0] > 95).astype("u1"))
+            write_image(path / field, pixels, "cyx", levels=2, omero=omero)
+            write_label(path / field, "cells", cells, "yx", levels=2)
+    return fields

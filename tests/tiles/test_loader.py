@@ -9,6 +9,7 @@ from support.arrays import counting, stored
 from support.processes import run_python
 
 import shardwise as sw
+from shardwise.engine.crops import read_crops
 
 IMAGE = counting((2, 40, 33))
 REUSE = pytest.mark.parametrize("reuse", [1, 4])
@@ -118,13 +119,13 @@ def test_batches_do_not_depend_on_the_threads_and_need_no_pytorch(image, path):
 
 def test_reuse_reads_a_region_for_several_crops_and_mixes_them(path, monkeypatch):
     array = sw.create_array(path, shape=(4000, 4000), dtype="u1", chunks=8)
-    reads, read_crops = [], sw.Array.read_crops
+    reads = []
 
-    def counted(self, origins, shape, **settings):
+    def counted(stored, origins, shape, *more):
         reads.extend([shape] * len(origins))
-        return read_crops(self, origins, shape, **settings)
+        return read_crops(stored, origins, shape, *more)
 
-    monkeypatch.setattr(sw.Array, "read_crops", counted)
+    monkeypatch.setattr("shardwise.crops.image.read_crops", counted)
     loader = sw.CropLoader(array, 16, batch_size=8, batches=256, origins=True, reuse=16)
     regions = [len(np.unique(origins // 8, axis=0)) for _, origins in loader]
     assert reads == [(23, 23)] * (256 * 8 // 16)

@@ -98,6 +98,12 @@ class Occupancy:
         nearest = self.shards.take(self.shards.searchsorted(numbers), mode="clip")
         return np.extract(nearest == numbers, numbers)
 
+    def holds(self, box: Box) -> bool:
+        """Whether any chunk under `box` is stored."""
+        if self.source.geometry.slots == 1 and self.shards is not None:
+            return bool(len(self.shards_in(box)))
+        return any(len(coords) for _, _, coords in self.chunks_in(box))
+
     def chunks_in(self, box: Box) -> Iterator[tuple[int, Shard, Indices]]:
         """Each stored shard under `box`, with the coordinates of its stored chunks there."""
         geometry = self.source.geometry

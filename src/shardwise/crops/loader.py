@@ -1,16 +1,22 @@
 """Batches of random crops, to train on."""
 
+import copy
+import functools
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwise.crops.foreground import Foreground, parse_shares
+from shardwise.crops.pool import Pool, open_pool
 from shardwise.crops.reuse import ShuffleBuffer, batches_per_buffer
-from shardwise.crops.sampling import Pool
-from shardwise.format.axes import PerAxis
+from shardwise.crops.stride import StridedOrigins
+from shardwise.engine.crops import Pad
+from shardwise.errors import ArgumentError
+from shardwise.format.axes import Axis, PerAxis
 from shardwise.format.selection import Indices
 from shardwise.threads import prefetched
 from shardwise.tiles.tiling import check_count, check_rank
@@ -19,12 +25,35 @@ _BATCHES_AHEAD = 2
 
 
 class CropLoader:
-    """Batches `(batch_size, *shape)` of uniformly random crops, read in the background.
+    """Batches `(batch_size, *shape)` of random crops, read in the background.
 
-    A list of arrays is pooled, and a tuple such as `(image, labels)` is cropped alike and yields
-    tuples. `batches` counts for each rank; None never ends. With `origins`, the crops' corners
-    come last, after the array's place in the list if there is one. `reuse` cuts that many crops
-    from each decoded region.
+    Args:
+        arrays: An array, an OME-Zarr image or a plate, or its path. A list is pooled, and a tuple
+            such as `(image, labels)` is cropped alike and yields tuples.
+        shape: The shape of a crop, as a tuple or by axis. An axis that is left out passes whole.
+        batch_size: The crops in a batch.
+        batches: How many batches each rank gets in an epoch. None never ends.
+        seed: With the epoch and the rank, this decides the batches. Give all ranks the same.
+        rank: The number of this process in distributed training.
+        world_size: How many such processes there are.
+        origins: Add the crops' corners as the batch's last item. For a list or a plate, a first
+            column gives the image's place in it.
+        reuse: Cut this many crops from each decoded region.
+        labels: The name of an OME-Zarr label to pair each image with.
+        foreground: The share of crops that are placed on a nonzero cell of the labels, or a share
+            for each value. The labels are the last array of a tuple, and are read once at first.
+        pad: "constant", "edge" or "reflect" lets a crop reach over the image's edges, as long as
+            its centre stays inside.
+        stride: The step between origins, as a tuple or by axis. An epoch then gives each origin
+            once, in a random order.
+
+    Examples:
+        >>> image = sw.create_array("image.zarr", data=np.arange(400).reshape(20, 20))
+        >>> mask = sw.create_array("mask.zarr", data=image[...] == 123)
+        >>> loader = sw.CropLoader((image, mask), (4, 4), batch_size=8, foreground=1)
+        >>> pixels, masks = next(iter(loader))
+        >>> pixels[masks].tolist()
+        [123, 123, 123, 123, 123, 123, 123, 123]
     """
 
     def __init__(
@@ -39,17 +68,57 @@ class CropLoader:
         world_size: int = 1,
         origins: bool = False,
         reuse: int = 1,
+        labels: str | None = None,
+        foreground: float | Mapping[int, float] = 0,
+        pad: Pad | None = None,
+        stride: PerAxis | None = None,
     ) -> None:
         check_rank(rank, world_size)
         self._batch_size = check_count(batch_size, "batch_size")
         self._batches = None if batches is None else check_count(batches, "batches", least=0)
         self._seed, self._reuse = check_count(seed, "seed", least=0), check_count(reuse, "reuse")
         self._rank, self._world_size, self._origins = rank, world_size, origins
-        self._pool = Pool(arrays, shape)
-        self._epoch = 0
+        self._stride, self._epoch, shares = stride, 0, parse_shares(foreground)
+        ways = {"stride": stride is not None, "foreground": bool(shares), "reuse": reuse > 1}
+        if len(given := [name for name, is_given in ways.items() if is_given]) > 1:
+            raise ArgumentError(f"{' and '.join(given)} exclude each other; pass only one.")
+        if stride is not None and batches is not None:
+            raise ArgumentError("stride decides how many batches an epoch has; leave batches out.")
+        pool = open_pool(arrays, shape, labels, pad)
+        self._draw_from(pool, Foreground(pool, shares) if shares else None)
+
+    def split(self, share: float, axis: Axis | None = None) -> tuple["CropLoader", "CropLoader"]:
+        """Make a loader for training and one for validation, which share no cell.
+
+        Args:
+            share: How much goes to validation: the last images, or the end of `axis`.
+            axis: The number or name of an axis to cut every image along. None splits by image.
+
+        Examples:
+            >>> ramp = sw.create_array("ramp.zarr", data=np.arange(10))
+            >>> train, validation = sw.CropLoader(ramp, 2, batch_size=1).split(0.2, axis=0)
+            >>> next(iter(validation)).tolist()
+            [[8, 9]]
+        """
+        sides = copy.copy(self), copy.copy(self)
+        for side, pool in zip(sides, self._pool.split(share, axis), strict=True):
+            side._draw_from(pool, self._foreground and self._foreground.within(pool))
+        return sides
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the stream of the next iteration. Until then each one repeats the last."""
+        """Choose the stream of the next iteration. Until then each one repeats the last.
+
+        Args:
+            epoch: Any whole number from 0.
+
+        Examples:
+            >>> ramp = sw.create_array("ramp.zarr", data=np.arange(1000))
+            >>> loader = sw.CropLoader(ramp, 2, batch_size=8, batches=1)
+            >>> [first] = loader
+            >>> loader.set_epoch(1)
+            >>> np.array_equal(first, *loader)
+            False
+        """
         self._epoch = check_count(epoch, "epoch", least=0)
 
     def __len__(self) -> int:
@@ -66,12 +135,11 @@ class CropLoader:
             worker, workers = info.id, info.num_workers
             self._epoch += 1  # A persistent worker has a copy of us, which no set_epoch reaches.
         steps = itertools.count(worker * self._world_size + self._rank, workers * self._world_size)
-        # Seeds, not generators: a batch that is drawn again after a fork must be the same.
-        seeds = (np.random.SeedSequence(self._seed, spawn_key=(epoch, step)) for step in steps)
         count = sys.maxsize if self._batches is None else len(range(worker, self._batches, workers))
         if self._reuse > 1:
-            return self._reusing(seeds, count)
-        return prefetched(self._fresh_batch, itertools.islice(seeds, count), _BATCHES_AHEAD)
+            return self._reusing(epoch, steps, count)
+        fresh = functools.partial(self._fresh_batch, epoch)
+        return prefetched(fresh, itertools.islice(steps, count), _BATCHES_AHEAD)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -80,27 +148,40 @@ class CropLoader:
             base.register(CropLoader)
         return type(self)
 
-    def _fresh_batch(self, seed: np.random.SeedSequence) -> Any:
-        picks, origins = self._pool.draw(np.random.default_rng(seed), self._batch_size)
-        return self._batch(self._pool.read(picks, origins), picks, origins)
+    def _draw_from(self, pool: Pool, foreground: Foreground | None) -> None:
+        self._pool, self._foreground, self._strided = pool, foreground, None
+        if self._stride is not None:
+            self._strided = StridedOrigins(pool, self._stride, self._batch_size, self._world_size)
+            self._batches = self._strided.batches
 
-    def _reusing(self, seeds: Iterator[np.random.SeedSequence], count: int) -> Iterator[Any]:
+    def _rng(self, epoch: int, step: int) -> np.random.Generator:
+        """Each step has its own: a batch that is drawn again after a fork must be the same."""
+        return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(epoch, step)))
+
+    def _fresh_batch(self, epoch: int, step: int) -> Any:
+        if self._strided:
+            drawn = self._strided.draw(self._seed, epoch, step)
+        else:
+            drawn = (self._foreground or self._pool).draw(self._rng(epoch, step), self._batch_size)
+        return self._batch(self._pool.read(*drawn), *drawn)
+
+    def _reusing(self, epoch: int, steps: Iterator[int], count: int) -> Iterator[Any]:
         size = self._batch_size
-        step = batches_per_buffer(self._pool, size, self._reuse)
+        most = batches_per_buffer(self._pool, size, self._reuse)
 
-        def fill(job: tuple[int, np.random.SeedSequence]) -> ShuffleBuffer:
-            done, rng = job[0], np.random.default_rng(job[1])
-            return ShuffleBuffer(self._pool, rng, min(step, count - done) * size, self._reuse)
+        def fill(job: tuple[int, int]) -> ShuffleBuffer:
+            done, rng = job[0], self._rng(epoch, job[1])
+            return ShuffleBuffer(self._pool, rng, min(most, count - done) * size, self._reuse)
 
         def cut(job: tuple[ShuffleBuffer, slice]) -> Any:
             buffer, crops = job
-            return self._batch(buffer.cut(crops), buffer.picks[crops], buffer.origins[crops])
+            return self._batch(buffer.cut(crops), buffer.picks[crops], buffer.offsets[crops])
 
-        buffers = prefetched(fill, zip(range(0, count, step), seeds, strict=False), 1)
+        buffers = prefetched(fill, zip(range(0, count, most), steps, strict=False), 1)
         cuts = ((b, slice(at, at + size)) for b in buffers for at in range(0, len(b.picks), size))
         return prefetched(cut, cuts, _BATCHES_AHEAD)
 
-    def _batch(self, stacks: list[NDArray[Any]], picks: Indices, origins: Indices) -> Any:
+    def _batch(self, stacks: list[NDArray[Any]], picks: Indices, offsets: Indices) -> Any:
         if self._origins:
-            return (*stacks, np.column_stack([picks, origins]) if self._pool.is_list else origins)
+            return (*stacks, self._pool.origins(picks, offsets))
         return tuple(stacks) if self._pool.is_paired else stacks[0]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.crops.sampling import Pool
+from shardwise.crops.pool import Pool
 from shardwise.format.selection import Indices
 from shardwise.threads import run_all
 
@@ -39,7 +39,7 @@ class ShuffleBuffer:
         lows = drawn // cells * cells
         self._region_of = rng.permutation(count) // reuse
         self.picks = picks[self._region_of]
-        self.origins = rng.integers(
+        self.offsets = rng.integers(
             lows[self._region_of], np.minimum(lows + cells, room)[self._region_of]
         )
         self._corners = np.minimum(lows, room - cells)  # The last region shifts inward.
@@ -49,21 +49,18 @@ class ShuffleBuffer:
     def cut(self, crops: slice) -> list[NDArray[Any]]:
         """A stack of these crops for each member."""
         regions = self._region_of[crops]
-        offsets = self.origins[crops] - self._corners[regions]
+        inner = self.offsets[crops] - self._corners[regions]
         stacks = self._pool.empty_stacks(len(regions))
         for row, (region, pick) in enumerate(zip(regions, self.picks[crops], strict=True)):
             members = self._pool.sources[pick].members
             for member, cells, stack in zip(members, self._regions[region], stacks, strict=True):
-                [corner] = member.origins(offsets[row : row + 1]).tolist()
+                [corner] = member.origins(inner[row : row + 1]).tolist()
                 box = (slice(at, at + n) for at, n in zip(corner, stack.shape[1:], strict=True))
                 stack[row] = cells[*box]
         return stacks
 
     def _read(self, number: int, picks: Indices) -> None:
         source, regions = self._pool.sources[number], np.flatnonzero(picks == number)
-        stacks = [
-            m.array.read_crops(m.origins(self._corners[regions]), m.shape(source.region))
-            for m in source.members
-        ]
+        stacks = [source.read(m, self._corners[regions], source.region) for m in source.members]
         for row, region in enumerate(regions.tolist()):
             self._regions[region] = [stack[row] for stack in stacks]

@@ -9,7 +9,7 @@ from shardwise.engine.read import check_out, read
 from shardwise.engine.requests import boxes_request
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, SelectionError
-from shardwise.format.geometry import Shape
+from shardwise.format.geometry import Box, Shape, box_shape
 from shardwise.format.limits import MAX_AXIS_LENGTH
 from shardwise.format.selection import Indices
 
@@ -17,11 +17,16 @@ Pad = Literal["constant", "edge", "reflect"]
 
 
 def read_crops(
-    stored: StoredArray, origins: ArrayLike, shape: Shape, out: NDArray[Any] | None, pad: Pad | None
+    stored: StoredArray,
+    origins: ArrayLike,
+    shape: Shape,
+    out: NDArray[Any] | None,
+    pad: Pad | None,
+    within: Box = (),
 ) -> NDArray[Any]:
-    if pad is not None and pad not in get_args(Pad):
-        raise ArgumentError(f"pad is {pad!r}; expected None, 'constant', 'edge' or 'reflect'.")
-    extent = stored.geometry.shape
+    """A box `within` stands for the whole array: origins count from it, and its edges pad."""
+    check_pad(pad)
+    extent = box_shape(within) or stored.geometry.shape
     corners = coordinate_rows(origins, len(extent), "origins")
     starts, stops = corners.copy(), corners + np.array(shape, np.int64)
     places = np.zeros((len(corners), len(extent) + 1), np.int64)
@@ -49,7 +54,8 @@ def read_crops(
         stops[n] = np.minimum([axis.max() + 1 for axis in cells], extent)
         sources[n] = np.ix_(*(axis - axis.min() for axis in cells))
 
-    out = read(stored, boxes_request(starts, stops, places, batch), out)
+    shift = [part.start for part in within] or 0
+    out = read(stored, boxes_request(starts + shift, stops + shift, places, batch), out)
     for n, source in sources.items():
         out[n] = out[n][source]
         if pad == "constant":
@@ -57,6 +63,11 @@ def read_crops(
                 planes = np.moveaxis(out[n], axis, 0)
                 planes[: max(0, -corner)] = planes[max(0, length - corner) :] = stored.metadata.fill
     return out
+
+
+def check_pad(pad: Pad | None) -> None:
+    if pad is not None and pad not in get_args(Pad):
+        raise ArgumentError(f"pad is {pad!r}; expected None, 'constant', 'edge' or 'reflect'.")
 
 
 def coordinate_rows(rows: ArrayLike, rank: int, what: str) -> Indices:

@@ -10,13 +10,13 @@ from shardwise.errors import ArgumentError
 from shardwise.format.axes import PerAxis, per_axis
 from shardwise.format.geometry import Shape
 from shardwise.group import Group
-from shardwise.integrations.careamics.images import InputImage
 from shardwise.integrations.careamics.stacks import ImageStack
 from shardwise.integrations.careamics.writer import PredictionWriter
 from shardwise.layout.choose import Chunks, Shards
 from shardwise.opening import open as open_node
 from shardwise.stores import StorageOptions
 from shardwise.text import Size
+from shardwise.tiles.images import InputImage
 
 
 class _OwningWriter(PredictionWriter):

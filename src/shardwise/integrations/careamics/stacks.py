@@ -10,8 +10,8 @@ from careamics.utils.reshape_array import AxesTransform, get_patch_slices, resha
 from numpy.typing import NDArray
 
 from shardwise.errors import ArgumentError
-from shardwise.integrations.careamics.images import InputImage, find_images
 from shardwise.stores import StorageOptions
+from shardwise.tiles.images import InputImage, find_images
 
 
 class ImageStack(ZarrImageStack):  # type: ignore[misc]
@@ -79,5 +79,5 @@ def load_stacks(source: Any, axes: str, storage_options: StorageOptions = None) 
     return [
         ImageStack(image, axes)
         for each in sources
-        for image in find_images(each, storage_options).images
+        for image in find_images(each, storage_options, any_group=True).images
     ]

@@ -12,18 +12,16 @@ from careamics.utils.reshape_array import RestoredAxesTransform
 from shardwise.array import Array, stored_of
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError
-from shardwise.format import ome
-from shardwise.format.documents import V3_KEY, dump_document, group_document
-from shardwise.integrations.careamics.images import InputImage, find_images
+from shardwise.format.documents import V3_KEY, dump_document
 from shardwise.jobs.journal import Rivals
 from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
 from shardwise.jobs.target import Target, check_apart
 from shardwise.layout.choose import Chunks, Shards
-from shardwise.nodes.consolidated import steps_to
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access
 from shardwise.text import Size, parse_size
+from shardwise.tiles.images import InputImage, find_images
 from shardwise.tiles.map_tiles import output_array
 from shardwise.tiles.writer import TileWriter
 
@@ -53,10 +51,10 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
     ) -> None:
         super().__init__(write_strategy=self)
         self.dirpath = None
-        self._source = find_images(source)
+        self._source = find_images(source, any_group=True)
         self._images = {image.location: image for image in self._source.images}
         self._store = open_store(target, Access(True, fsync, locking), storage_options)
-        check_apart(self._store, self._source.places)
+        check_apart(self._store, self._source.dataset.places)
         self._layout = chunks, shards
         self._job = Job(parse_size(memory, "memory"), overwrite=overwrite)
         self._target: Target | None = None
@@ -118,7 +116,7 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
             raise ArgumentError("PredictionWriter needs a prediction in tiles: give a tile size.")
         # CAREamics' own Zarr stacks give a file URI.
         if (image := self._images.get(region.source.removeprefix("file://"))) is None:
-            raise ArgumentError(f"{region.source} is no image of {self._source.places[0]}.")
+            raise ArgumentError(f"{region.source} is no image of {self._source.dataset.places[0]}.")
         return image
 
     def _write(self, image: InputImage, region: ImageRegionData) -> None:
@@ -163,10 +161,7 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
         )
 
     def _check_axes(self, image: InputImage, region: ImageRegionData) -> None:
-        if region.target_axes == region.axes:
-            return
-        groups = ["", *steps_to(image.path)]
-        if any(ome.multiscales_of(self._source.groups.get(path, {})) for path in groups):
+        if region.target_axes != region.axes and image.group is not None:
             raise ArgumentError(
                 f"The OME metadata of {image.location} cannot describe a result with axes "
                 f"{region.target_axes}. Predict the array itself rather than its group."
@@ -189,7 +184,7 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
     def _publish(self) -> None:
         barrier = self._trainer.strategy.barrier if self._trainer else lambda: None
         documents = {image.path: out.metadata.document for image, out in self._outputs.items()}
-        groups = {path: group_document(keys) for path, keys in self._source.groups.items()}
+        groups = self._source.result_groups()
         barrier()
         if self._trainer and groups:  # Each process knows only the arrays that it had tiles of.
             for path, document in documents.items():
