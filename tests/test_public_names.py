@@ -46,8 +46,10 @@ def test_the_objects_that_users_hold(path):
     group = sw.create_group(path)
     array = group.create_array("a", data=np.ones((4, 4)))
     stats, tiling = sw.build_stats(array, over=[(0,)]), sw.Tiling(array, 2)
-    with sw.TileWriter(array) as writer:
+    stream = sw.ImageStream(path / "run", shape={"t": None, "y": 2, "x": 2}, dtype="u1")
+    with stream, sw.TileWriter(array) as writer:
         objects = {
+            "stream": stream,
             "array": array,
             "cost": array.explain(),
             "group": group,

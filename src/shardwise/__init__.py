@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from shardwise.sources import open_source as open_source
     from shardwise.stats.build.build_stats import build_stats as build_stats
     from shardwise.stats.query.open_stats import open_stats as open_stats
+    from shardwise.streams.image_stream import ImageStream as ImageStream
     from shardwise.tiles.map_tiles import map_tiles as map_tiles
     from shardwise.tiles.tiling import Tiling as Tiling
     from shardwise.tiles.writer import TileWriter as TileWriter
@@ -39,6 +40,7 @@ _MODULES = {
     "CorruptDataError": "errors",
     "CropLoader": "crops.loader",
     "Group": "group",
+    "ImageStream": "streams.image_stream",
     "ShardwiseError": "errors",
     "TileWriter": "tiles.writer",
     "Tiling": "tiles.tiling",

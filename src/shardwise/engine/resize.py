@@ -1,7 +1,7 @@
 """Change an array's shape."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -15,7 +15,10 @@ from shardwise.errors import ArgumentError, MetadataError
 from shardwise.format.documents import Document
 from shardwise.format.geometry import Box, Shape, block_box, box_shape, unravel, whole_box
 from shardwise.format.metadata import parse_array
-from shardwise.nodes.documents import update_node
+from shardwise.nodes.documents import check_no_append, update_node
+from shardwise.stores.base import Store
+from shardwise.stores.local.store import LocalStore
+from shardwise.stores.strays import LOCK_SUFFIX, TEMPORARY_SUFFIX
 from shardwise.threads import run_all
 
 # Up to this many shards are visited without asking the store which ones exist.
@@ -25,7 +28,7 @@ _UNLISTED_SHARDS = 256
 def resize(stored: StoredArray, new_shape: Callable[[StoredArray], Shape]) -> StoredArray:
     """Give the array the shape that `new_shape` makes of it as it is stored now."""
     stored.check_writable()
-    store = stored.store
+    check_no_append(store := stored.store)
 
     def change(document: Document) -> Document:
         current = StoredArray(store, parse_array(document, str(store)))
@@ -42,6 +45,32 @@ def resize(stored: StoredArray, new_shape: Callable[[StoredArray], Shape]) -> St
         return document
 
     return StoredArray(store, parse_array(update_node(store, change), str(store)))
+
+
+def set_shape(store: Store, shape: Sequence[int]) -> None:
+    """Publish cells that a job has written beyond the shape."""
+    update_node(store, lambda document: document | {"shape": list(shape)})
+
+
+def with_length(stored: StoredArray, axis: int, length: int) -> StoredArray:
+    """The array as if it had another length. Nothing is stored."""
+    shape = list(stored.geometry.shape)
+    shape[axis] = length
+    document = stored.metadata.document | {"shape": shape}
+    return StoredArray(stored.store, parse_array(document, str(stored.store)))
+
+
+def erase_beyond(stored: StoredArray, axis: int, length: int) -> None:
+    """Erase what a job left from `length` on, up to the shape of `stored`, and its hidden files."""
+    store, listing = stored.store, list_array(stored)
+    if isinstance(store, LocalStore):
+        store.remove(*(key for key in listing.others if key.endswith(TEMPORARY_SUFFIX)))
+        for key in (key for key in listing.others if key.endswith(LOCK_SUFFIX)):
+            with store.transaction(key.removesuffix(LOCK_SUFFIX)):
+                pass  # A lock goes with its last holder.
+    shape = with_length(stored, axis, length).geometry.shape
+    cut = [n for n in listing.shards.tolist() if _beyond(stored.geometry.shard_box(n), shape)]
+    run_all(lambda number: _cut(stored, number, shape), cut, shard_workers(stored))
 
 
 def _beyond(box: Box, shape: Shape) -> list[Box]:

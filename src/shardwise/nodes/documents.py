@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 
-from shardwise.errors import MetadataError, NotFoundError, ReadOnlyError, StoreError
+from shardwise.errors import ExistsError, MetadataError, NotFoundError, ReadOnlyError, StoreError
 from shardwise.format.documents import (
     METADATA_KEYS,
     NODE_KEYS,
@@ -41,6 +41,8 @@ from shardwise.threads import map_all
 
 # While this is in a folder, a job or an overwrite there has not finished.
 JOURNAL_KEY = ".shardwise-job.json"
+# The journals that name one of these among their settings lie in a node that can be opened.
+STREAM, APPEND = "stream", "append_dim"
 
 _FORBIDDEN = (errno.EACCES, errno.EPERM, errno.EROFS)
 
@@ -116,6 +118,25 @@ def is_unfinished(store: Store) -> bool:
     return store.stat(JOURNAL_KEY) is not None
 
 
+def has_journal_of(store: Store, kind: str) -> bool:
+    """Whether a STREAM or an APPEND there is at work, has failed or was killed."""
+    try:
+        found = read_document(store, JOURNAL_KEY)
+    except MetadataError:
+        return False
+    return bool(found and isinstance(given := found[0].get("settings"), dict) and kind in given)
+
+
+def check_no_append(store: Store) -> None:
+    """Refuse to change the shape of an array that may hold cells beyond it."""
+    for group, _, _ in _groups_above([store], V3_KEY):
+        if has_journal_of(group, APPEND):
+            raise ExistsError(
+                f"Cannot change the shape of {store}: an append to {group} has not finished. "
+                "Wait for it or, if it was cut short, run it again with append_dim."
+            )
+
+
 def unfinished_error(store: Store) -> NotFoundError:
     return NotFoundError(f"{store} is unfinished. Run its job again with resume or overwrite.")
 
@@ -181,15 +202,20 @@ def withdraw_node(store: Store) -> None:
 
 
 @contextmanager
-def renewing_once() -> Iterator[None]:
+def renewing_once(*, on_failure: bool = True) -> Iterator[None]:
     """Renew consolidated metadata when the block ends, and not after each change within it.
 
-    Each renewal rewrites a whole catalog, so a job that changes many nodes needs this.
+    Each renewal rewrites a whole catalog, so a job that changes many nodes needs this. One whose
+    changes must show together or not at all renews nothing `on_failure`.
     """
     changed: list[Store] = []
     token = _changed.set(changed)
     try:
         yield
+    except BaseException:
+        if not on_failure:
+            changed.clear()
+        raise
     finally:
         _changed.reset(token)
         _tell_groups_above(changed)

@@ -27,7 +27,9 @@ from shardwise.format.documents import (
 from shardwise.format.limits import MAX_RANK
 from shardwise.nodes.documents import (
     JOURNAL_KEY,
+    STREAM,
     find_node,
+    has_journal_of,
     member_names,
     read_catalog,
     read_document,
@@ -193,7 +195,8 @@ def _look_into(
         yield Fault(path, Flaw.REPLACEMENT)
         return
     document = find_node(store)
-    if JOURNAL_KEY in names and not place.is_hidden:
+    is_live = JOURNAL_KEY in names and document and has_journal_of(store, STREAM)
+    if JOURNAL_KEY in names and not place.is_hidden and not is_live:
         yield Fault(path, Flaw.UNFINISHED, None if document else unfinished_error(store))
         if not document:
             return

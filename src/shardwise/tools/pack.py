@@ -20,7 +20,14 @@ from shardwise.jobs.journal import Journal, Settings, digest
 from shardwise.jobs.runner import Job, progress_bar
 from shardwise.jobs.source import Source
 from shardwise.jobs.target import Target, folder_beside, write_members
-from shardwise.nodes.documents import JOURNAL_KEY, find_node, publish_node, read_node
+from shardwise.nodes.documents import (
+    JOURNAL_KEY,
+    STREAM,
+    find_node,
+    has_journal_of,
+    publish_node,
+    read_node,
+)
 from shardwise.stores import StorageOptions, check_no_nul, open_store
 from shardwise.stores.base import ANY_VERSION, Access, Conflict, Entry, Part, Store, Version
 from shardwise.stores.local.files import File, FileRange, part_length
@@ -172,8 +179,13 @@ def _entries_in_order(store: Store) -> list[Entry]:
             return 0, name != V3_KEY, entry.key.count("/"), natural(entry.key)
         return 1, natural(entry.key)
 
-    kept = (entry for entry in store.entries() if not any(map(is_stray, entry.key.split("/"))))
-    return sorted(kept, key=place)
+    def is_data(entry: Entry) -> bool:
+        folder, _, name = entry.key.rpartition("/")
+        if name == JOURNAL_KEY and find_node(image := store.child(folder)):
+            return not has_journal_of(image, STREAM)
+        return not any(map(is_stray, entry.key.split("/")))
+
+    return sorted(filter(is_data, store.entries()), key=place)
 
 
 def _archive_parts(

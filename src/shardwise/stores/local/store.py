@@ -29,6 +29,7 @@ from shardwise.stores.local.mounts import mount_of
 from shardwise.stores.strays import LOCK_SUFFIX, TEMPORARY_SUFFIX
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
+_NO_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EXDEV, errno.EMLINK)
 
 
 class LocalStore(Store):
@@ -221,6 +222,42 @@ class LocalStore(Store):
             else:
                 return
             self._sync_folder(os.path.dirname(path))
+
+    def append(self, name: str, parts: Iterable[Part]) -> None:
+        """Add to a temporary file, which is made if need be."""
+        path = f"{self.root}/{name}"
+        with self._reporting("write", name):
+            self._make_folder(os.path.dirname(path))
+            fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            try:
+                os.lseek(fd, 0, os.SEEK_END)  # `copy_file_range` refuses O_APPEND.
+                for part in parts:
+                    write_part(fd, part)
+            finally:
+                os.close(fd)
+
+    def link(self, name: str, key: str) -> bool:
+        """Make a temporary file the value of `key` as well. False if there are no hard links."""
+        source, path = f"{self.root}/{name}", f"{self.root}/{key}"
+        with self._reporting("write", key):
+            try:
+                os.link(source, second := source + TEMPORARY_SUFFIX)
+            except OSError as error:
+                if error.errno in _NO_LINKS:
+                    return False
+                raise
+            if self.access.fsync:
+                with open(source, "r+b", buffering=0) as file:
+                    os.fsync(file.fileno())
+            os.replace(second, path)
+            self._sync_folder(os.path.dirname(path))
+        return True
+
+    def remove(self, *names: str) -> None:
+        """Delete temporary files, which takes no lock."""
+        for name in names:
+            with self._reporting("delete", name), suppress(*_ABSENT):
+                os.unlink(f"{self.root}/{name}")
 
     def clear(self, keep: tuple[str, ...] = ()) -> None:
         self.check_writable()

@@ -1,0 +1,1 @@
+"""Data that grows: frames from a camera, and steps that are appended to a dataset."""
