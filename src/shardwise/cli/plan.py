@@ -27,6 +27,7 @@ from shardwise.copying.plan import plan_dataset
 from shardwise.errors import ArgumentError
 from shardwise.layout.choose import Layout
 from shardwise.layout.report import describe_layout, layout_for
+from shardwise.ome.field_sizes import with_fields
 from shardwise.ome.summary import describe_plan
 from shardwise.sources import open_dataset
 from shardwise.text import format_size, text_table
@@ -101,7 +102,7 @@ def _plan_source(dataset: Dataset, wishes: dict[str, Any]) -> tuple[Layout, Cell
     """Print the plan of a hierarchy, and return its largest array."""
     if not dataset.arrays:
         raise ArgumentError("The source holds no array to plan for.")
-    layouts = plan_dataset(dataset, **wishes)
+    layouts = plan_dataset(dataset := with_fields(dataset), **wishes)
     largest = max(dataset.arrays, key=lambda name: layouts[name].needs.nbytes)
     if dataset.groups:
         say(f"{describe_plan(dataset, layouts)}\n\nThe largest array, {largest}:\n")

@@ -57,6 +57,8 @@ class Dataset:
     data: Any = None  # The caller's own array, if that is the source. It may read other places.
     # JSON that changes when the values do, for cells of which `places` and stored arrays tell none.
     fingerprint: Callable[[], object] | None = None
+    # For arrays that fields of view tile: the cells of one field, by the number of each such axis.
+    fields: dict[str, dict[int, int]] = field(default_factory=dict)
 
     @property
     def where(self) -> str:

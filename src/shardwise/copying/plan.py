@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -25,11 +26,11 @@ from shardwise.format.geometry import Shape, box_shape, whole_box
 from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
 from shardwise.kernel import thread_count
-from shardwise.layout.choose import Chunks, Layout, Shards, best_layouts, gather_needs
+from shardwise.layout.choose import Chunks, Layout, Shards, best_layouts, gather_needs, within
 from shardwise.layout.cost_model import StorageKind
 from shardwise.layout.read_patterns import Reads, weighted
 from shardwise.layout.search import Needs
-from shardwise.text import counted, format_size, printable, text_table
+from shardwise.text import counted, first_of, format_size, printable, text_table
 
 # The parts of one shard that are on their way to an object store.
 _UPLOAD_BYTES = 112 << 20
@@ -205,7 +206,34 @@ def plan_dataset(
         )
 
     needs = list(map(functools.cache(needs_of), outlines.values()))  # A plate's wells are alike.
-    return dict(zip(outlines, best_layouts(needs, max_files, _other_files(dataset)), strict=True))
+    kept_apart = [
+        each if writes is not None and outline.takes(writes) else within(each, field)
+        for (path, outline), each in zip(outlines.items(), needs, strict=True)
+        for field in [dataset.fields.get(path, {})]
+    ]
+    try:
+        chosen = best_layouts(kept_apart, max_files, _other_files(dataset))
+    except ArgumentError:  # Such as a `max_files` that leaves no file for each field.
+        chosen = best_layouts(needs, max_files, _other_files(dataset))
+    layouts = dict(zip(outlines, chosen, strict=True))
+    if spanning := [path for path in dataset.fields if _spans_fields(dataset, layouts, path)]:
+        warnings.warn(
+            f"With these settings, the shards of {first_of(spanning)} span fields of view "
+            f"({_field_size(dataset, spanning[0])}). Programs that write neighbouring fields at "
+            "the same time without locks, as zarr-python and ngio do, then lose data.",
+            stacklevel=2,
+        )
+    return layouts
+
+
+def _spans_fields(dataset: Dataset, layouts: Mapping[str, Layout], path: str) -> bool:
+    shards = layouts[path].geometry.shards
+    shape = layouts[path].needs.shape
+    return any(n < shape[axis] and n % shards[axis] for axis, n in dataset.fields[path].items())
+
+
+def _field_size(dataset: Dataset, path: str) -> str:
+    return f"{' × '.join(map(str, dataset.fields[path].values()))} pixels"
 
 
 def count_files(dataset: Dataset, layouts: Mapping[str, Layout]) -> int:
@@ -224,7 +252,13 @@ def describe_layouts(dataset: Dataset, layouts: Mapping[str, Layout], shown: Seq
         size, files = format_size(layout.shard_nbytes), layout.files * (1 + len(others))
         rows.append((name, layout.needs.shape, layout.chunks, layout.shards, size, f"{files:,}"))
     total = counted(count_files(dataset, layouts), "file")
-    return f"{text_table(rows)}\nAt most {total} in all, metadata included."
+    lines = [text_table(rows), f"At most {total} in all, metadata included."]
+    if apart := [path for path in dataset.fields if not _spans_fields(dataset, layouts, path)]:
+        lines.append(
+            f"The shards of {printable(first_of(apart))} stay within one field of view "
+            f"({_field_size(dataset, apart[0])}), so that programs can write fields in parallel."
+        )
+    return "\n".join(lines)
 
 
 def _other_files(dataset: Dataset) -> int:

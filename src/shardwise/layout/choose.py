@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, SupportsIndex
 
@@ -129,6 +129,16 @@ def gather_needs(
     )
     _check_writes(needs)
     return _for_shards_of(math.prod(filter(None, needs.shards or ())) * itemsize, needs)
+
+
+def within(needs: Needs, unit: Mapping[int, int]) -> Needs:
+    """Keep files within a `unit` of lengths by axis, wherever the given lengths leave that open."""
+    writes = list(needs.writes)
+    for axis, length in unit.items():
+        is_open = not (needs.shards and needs.shards[axis])
+        if is_open and length < needs.extent[axis] and length % (needs.chunks[axis] or 1) == 0:
+            writes[axis] = length
+    return replace(needs, writes=tuple(writes)) if unit else needs
 
 
 def best_layouts(

@@ -15,6 +15,7 @@ from shardwise.jobs.runner import Job
 from shardwise.jobs.target import Target
 from shardwise.layout.choose import Chunks, Shards
 from shardwise.layout.read_patterns import Reads
+from shardwise.ome.field_sizes import with_fields
 from shardwise.ome.plan_levels import Levels, with_levels
 from shardwise.sources import open_dataset
 from shardwise.sources.recalibrate import with_ome_axes
@@ -117,4 +118,4 @@ def plan_conversion(
         target = Target(store, job, dataset.places)
         if job.overwrite:
             check_unread(store, dataset.data, deleted_first=target.deletes_first)
-    return plan_copy(dataset, target, job, compressors, **layout)
+    return plan_copy(with_fields(dataset), target, job, compressors, **layout)
