@@ -39,7 +39,10 @@ settings = {
 }
 
 sources = [kernel / '_chunks.pyx']
-foreach name : ['blosc', 'boxes', 'bytes', 'codec', 'content', 'pieces', 'pool', 'scratch', 'streams', 'transfer']
+foreach name : [
+  'blosc', 'boxes', 'bytes', 'codec', 'content', 'index', 'index_cache', 'pieces', 'pool', 'requests',
+  'scratch', 'shard_file', 'shard_reader', 'streams', 'transfer',
+]
   sources += kernel / 'c' / name + '.c'
 endforeach
 py.extension_module('_chunks', sources, dependencies: [codecs, dependency('threads')], kwargs: settings)

@@ -29,7 +29,7 @@ def decoding(path, calls):
         places = np.column_stack([np.arange(len(starts)) % slots, np.zeros_like(starts)])
         [plan] = boxes_request(starts, starts + chunks, places, ring.shape).plans(coder, ring)
         for number, first, last in plan.shards:
-            plan.locate(first, last, stored.open_shard(number).index)
+            plan.locate(first, last, stored.find_shard(number).index)
             plan.supply(first, last, data[number])
         plans.append((plan, len(starts)))
     return Contender(lambda: (plan.read(0, count) for plan, count in plans))

@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from shardwise.engine import chunks as whole_chunks
 from shardwise.engine.crops import Pad, read_crops
-from shardwise.engine.read import Explanation, explain, read, read_plan
+from shardwise.engine.read import Explanation, explain, read
 from shardwise.engine.requests import selection_request
 from shardwise.engine.resize import resize
+from shardwise.engine.shard_reader import read_plan
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import cast, write
 from shardwise.errors import ArgumentError

@@ -29,6 +29,7 @@ def test_workers_read_an_array_that_the_parent_has_used(path, method, scale):
 
 def test_a_fork_while_another_thread_opens_an_array(path):
     stored(path, counting((8,)), chunks=(2,), shards=(4,))
+    stored(other := path.with_name("other"), counting((9,)))
     code = """
         import os, signal, sys, threading, shardwise as sw
         inside, forked = threading.Event(), threading.Event()
@@ -36,7 +37,7 @@ def test_a_fork_while_another_thread_opens_an_array(path):
             if frame.f_code.co_name == "chunks_per_shard":
                 inside.set()
                 forked.wait()
-        sw.open(sys.argv[1])
+        sw.open(sys.argv[2])
         threading.setprofile(pause)
         threading.Thread(target=sw.open, args=[sys.argv[1]], daemon=True).start()
         assert inside.wait(60)
@@ -46,7 +47,7 @@ def test_a_fork_while_another_thread_opens_an_array(path):
         forked.set()
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
-    assert int(run_python(code, path)) == 8
+    assert int(run_python(code, path, other)) == 8
 
 
 def test_threads_share_an_array(path):

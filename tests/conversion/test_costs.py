@@ -12,6 +12,7 @@ import shardwise as sw
 from shardwise.copying import block_size
 from shardwise.copying import plan as fills
 from shardwise.engine.coders import Coder
+from shardwise.engine.stored_array import StoredArray
 
 V2_COMPRESSORS = {
     "blosc": numcodecs.Blosc("lz4", 5),
@@ -32,13 +33,19 @@ def v2_array(path, values, chunks, compressor):
 @pytest.fixture
 def decoded(monkeypatch):
     """The number of chunks in each call to decode."""
-    counts, decode = [], Coder.decode
+    counts, decode, read_files = [], Coder.decode, StoredArray.read_files
 
     def counted(self, plan, first, last):
         counts.append(last - first)
         decode(self, plan, first, last)
 
+    def counted_files(self, plan, **settings):
+        if plan.array is not None:
+            counts.append(sum(last - first for _, first, last in plan.shards))
+        read_files(self, plan, **settings)
+
     monkeypatch.setattr(Coder, "decode", counted)
+    monkeypatch.setattr(StoredArray, "read_files", counted_files)
     return counts
 
 

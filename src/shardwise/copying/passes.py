@@ -19,7 +19,6 @@ from shardwise.copying.write_shard import copy_shard
 from shardwise.engine.commit import Cover
 from shardwise.engine.read import read
 from shardwise.engine.requests import box_request
-from shardwise.engine.small_files import has_small_files, read_small_files
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.geometry import (
     Box,
@@ -81,9 +80,7 @@ class Pass:
 
     def _read(self, box: Box) -> Any:
         source = stored_behind(self.cells)
-        if source and has_small_files(source):
-            return read_small_files(source, box)
-        if source and not self.hop.copy.in_parallel:
+        if source and not self.hop.copy.in_parallel and not _has_small_chunks(source):
             return _read_chunk_by_chunk(source, box)
         return self.cells[box]
 
@@ -115,6 +112,12 @@ def _keep_freed_buffers() -> None:
 
 def _parts_of(values: Any, box: Box) -> Callable[[Box], Any]:
     return lambda inner: values[relative_to(inner, box)]
+
+
+def _has_small_chunks(source: StoredArray) -> bool:
+    """Whether the kernel reads them in buffers that its threads have anyway."""
+    nbytes = source.metadata.chunk_nbytes
+    return source.store.has_files and source.kernel is not None and nbytes <= 512 << 10
 
 
 def _read_chunk_by_chunk(source: StoredArray, box: Box) -> Any:

@@ -4,7 +4,6 @@ import itertools
 import struct
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,88 +11,66 @@ from shardwise.copying.sparse import Occupancy
 from shardwise.engine.commit import Cover, Encoded, commit_shard
 from shardwise.engine.read import read
 from shardwise.engine.requests import box_request
+from shardwise.engine.shard_reader import StoredChunks, read_stored
 from shardwise.engine.shards import Shard
-from shardwise.engine.small_files import fetch_files
 from shardwise.engine.stored_array import StoredArray
-from shardwise.errors import StoreError
 from shardwise.format.codecs import Pipeline
 from shardwise.format.compressors import Compressors
-from shardwise.format.geometry import Box
+from shardwise.format.geometry import Box, Geometry, c_strides
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.selection import Indices
-from shardwise.format.shard_index import ABSENT
 from shardwise.kernel import crc32c
-
-
-class RawChunks(NamedTuple):
-    """Stored chunks, whose bytes follow each other in `data`."""
-
-    coords: Indices
-    lengths: Indices
-    data: memoryview
 
 
 def repack_shard(occupancy: Occupancy, target: StoredArray, number: int, batch_bytes: int) -> None:
     """About `batch_bytes`, or one chunk, are in memory at a time."""
     source, geometry = occupancy.source, target.geometry
-    batches = _from_shards if source.metadata.index else _from_files
 
     def produce(_: Shard | None) -> Iterator[Encoded]:
-        for batch in batches(occupancy, geometry.shard_box(number), batch_bytes):
+        for keys in _batches(occupancy, geometry.shard_box(number), batch_bytes):
+            batch = read_stored(source, keys)
             _check(source, batch)
-            slots = batch.coords % geometry.chunks_per_shard @ geometry.slot_keys
+            coords = _coordinates(source.geometry, batch.keys)
+            slots = coords % geometry.chunks_per_shard @ geometry.slot_keys
             yield Encoded(slots, batch.lengths, [batch.data])
 
     commit_shard(target, number, produce, Cover.ALL)
 
 
-def _check(source: StoredArray, batch: RawChunks) -> None:
-    pipeline, nbytes = source.metadata.pipeline, source.metadata.chunk_nbytes
+def _check(source: StoredArray, batch: StoredChunks) -> None:
+    geometry, pipeline = source.geometry, source.metadata.pipeline
+    nbytes = source.metadata.chunk_nbytes
     assert pipeline
     for at, (start, stop) in enumerate(itertools.pairwise([0, *batch.lengths.cumsum().tolist()])):
         if not looks_whole(batch.data[start:stop], pipeline, nbytes):
             # Decoding either names the damage, or shows that the frame is only unusual.
-            read(source, box_request(source.geometry.chunk_box(batch.coords[at].tolist())))
+            coords = geometry.chunk_coords(int(batch.keys[at]))
+            read(source, box_request(geometry.chunk_box(coords)))
 
 
-def _from_files(occupancy: Occupancy, box: Box, batch_bytes: int) -> Iterator[RawChunks]:
-    source, numbers = occupancy.source, occupancy.shards_in(box)
-    step = max(1, batch_bytes // source.metadata.chunk_nbytes)
-    for at in range(0, len(numbers), step):
-        data, lengths = fetch_files(source, some := numbers[at : at + step])
-        stored = lengths != ABSENT
-        coords = np.column_stack(np.unravel_index(some[stored], source.geometry.shard_grid))
-        yield RawChunks(coords, lengths[stored], data)
+def _coordinates(geometry: Geometry, keys: Indices) -> Indices:
+    counts, grid = geometry.chunks_per_shard, geometry.shard_grid
+    shards, slots = np.divmod(keys[:, None], geometry.slots)
+    return np.asarray(
+        shards // c_strides(grid) % grid * counts + slots // c_strides(counts) % counts
+    )
 
 
-def _from_shards(occupancy: Occupancy, box: Box, batch_bytes: int) -> Iterator[RawChunks]:
+def _batches(occupancy: Occupancy, box: Box, batch_bytes: int) -> Iterator[Indices]:
+    """The keys of the source's chunks under `box`, in the order in which they are stored."""
     source, geometry = occupancy.source, occupancy.source.geometry
-    for number, shard, coords in occupancy.chunks_in(box):
-        places = shard.index[coords % geometry.chunks_per_shard @ geometry.slot_keys]
-        order = np.argsort(places[:, 0])
-        coords, starts, stops = coords[order], places[order, 0], places[order].sum(axis=1)
-        apart = (starts[1:] - stops[:-1] > source.store.gap) | (np.diff(starts // batch_bytes) > 0)
-        for run in np.split(np.arange(len(order)), np.flatnonzero(apart) + 1):
-            if len(run):
-                first = int(starts[run[0]])
-                data = _read_range(source, number, shard, first, int(stops[run].max()))
-                spans = map(slice, (starts[run] - first).tolist(), (stops[run] - first).tolist())
-                chunks = memoryview(b"".join(map(data.__getitem__, spans)))
-                yield RawChunks(coords[run], (stops[run] - starts[run]), chunks)
-
-
-def _read_range(
-    source: StoredArray, number: int, shard: Shard, start: int, stop: int
-) -> memoryview:
-    if shard.file:
-        try:
-            return shard.file.read(start, stop)
-        except OSError as error:
-            raise source.failure(number, error) from error
-    key = source.metadata.shard_key(number)
-    if (fetched := source.store.read(key, start, stop, shard.version)) is None:
-        raise StoreError(f"{source.store}: shard {key!r} was deleted while it was read.")
-    return fetched.data
+    if source.metadata.index is None:
+        keys = occupancy.shards_in(box)
+        sizes = np.full(len(keys), source.metadata.chunk_nbytes)
+    else:
+        found = [np.zeros((2, 0), np.int64)]
+        for number, shard, coords in occupancy.chunks_in(box):
+            slots = coords % geometry.chunks_per_shard @ geometry.slot_keys
+            slots = slots[np.argsort(shard.index[slots, 0])]
+            found.append(np.stack([number * geometry.slots + slots, shard.index[slots, 1]]))
+        keys, sizes = np.concatenate(found, axis=1)
+    borders = np.flatnonzero(np.diff((sizes.cumsum() - sizes) // batch_bytes)) + 1
+    return filter(len, np.split(keys, borders))
 
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"

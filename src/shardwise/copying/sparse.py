@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwise.engine.list_shards import list_array
+from shardwise.engine.shard_reader import find_shards
 from shardwise.engine.shards import Shard
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError
@@ -108,15 +109,12 @@ class Occupancy:
         """Each stored shard under `box`, with the coordinates of its stored chunks there."""
         geometry = self.source.geometry
         low, high = _span(self._in_source(box), geometry.chunks)
-        for number in self.shards_in(box).tolist():
-            if shard := self.source.find_shard(number):
-                origin = np.multiply(
-                    unravel(number, geometry.shard_grid), geometry.chunks_per_shard
-                )
-                first = np.maximum(low, origin)
-                part = map(slice, first - origin, high - origin)
-                offsets = shard.index[:, 0].reshape(geometry.chunks_per_shard)[tuple(part)]
-                yield number, shard, first + np.argwhere(offsets != ABSENT)
+        for number, shard in find_shards(self.source, self.shards_in(box).tolist()):
+            origin = np.multiply(unravel(number, geometry.shard_grid), geometry.chunks_per_shard)
+            first = np.maximum(low, origin)
+            part = map(slice, first - origin, high - origin)
+            offsets = shard.index[:, 0].reshape(geometry.chunks_per_shard)[tuple(part)]
+            yield number, shard, first + np.argwhere(offsets != ABSENT)
 
     def _blocks_by_chunk(self, box: Box, shape: Shape, block: Shape) -> Indices:
         chunks = self.source.geometry.chunks

@@ -15,6 +15,7 @@ from shardwise.format.documents import V2_ARRAY_KEY, V3_KEY, named
 from shardwise.format.geometry import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.selection import Indices
+from shardwise.format.shard_index import ABSENT
 from shardwise.kernel import DamagedChunk, Grid, Plan
 
 
@@ -144,7 +145,8 @@ class ForeignCoder(Coder):
         return lengths, parts
 
     def _unpack(self, plan: Plan, n: int) -> None:
-        if (data := plan.stored(n)) is None:
+        [length], data = plan.stored(n, n + 1)
+        if length == ABSENT:
             return
         try:
             values = self._codec.decode(data)

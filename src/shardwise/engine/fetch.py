@@ -1,9 +1,9 @@
-"""Run a plan against a store without files: by ranged requests, decoding each as it arrives."""
+"""Run a plan against a store without files: by ranged requests, using each as it arrives."""
 
 import math
 import threading
+from collections.abc import Callable
 
-from shardwise.engine.coders import Coder
 from shardwise.engine.shards import Shard
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import StoreError
@@ -20,8 +20,11 @@ _SMALL_SHARD_BYTES = 16 << 20
 _DOWNLOAD_BYTES = 512 << 20
 _ATTEMPTS = 20
 
+# Takes a plan's chunks `first` to `last` once their bytes are supplied, and lets go of those.
+Use = Callable[[int, int], None]
 
-def fetch_plan(stored: StoredArray, coder: Coder, plan: Plan) -> None:
+
+def fetch_plan(stored: StoredArray, plan: Plan, use: Use) -> None:
     room = threading.Semaphore(max(1, _DOWNLOAD_BYTES // max(1, stored.shard_nbytes)))
     # Shards share the requests in flight. Twice their share allows for their being unequal.
     workers = max(2, stored.store.concurrency * 2 // max(2, len(plan.shards)))
@@ -29,9 +32,9 @@ def fetch_plan(stored: StoredArray, coder: Coder, plan: Plan) -> None:
 
     def fetch_shard(span: tuple[int, int, int]) -> None:
         whole = wants_whole_shard(stored, plan, *span, warm=bool(stored.cached_index(span[0])))
-        if whole or not _by_ranges(stored, coder, plan, workers, *span):
+        if whole or not _by_ranges(stored, plan, use, workers, *span):
             with room:
-                _in_one_piece(stored, coder, plan, *span)
+                _in_one_piece(stored, plan, use, *span)
 
     run_all(fetch_shard, plan.shards, stored.store.concurrency)
 
@@ -54,7 +57,7 @@ def wants_whole_shard(
 
 
 def _in_one_piece(
-    stored: StoredArray, coder: Coder, plan: Plan, number: int, first: int, last: int
+    stored: StoredArray, plan: Plan, use: Use, number: int, first: int, last: int
 ) -> None:
     stop_if_cancelled()
     if shard := stored.load_shard(number):
@@ -62,12 +65,11 @@ def _in_one_piece(
         stored.remember(number, shard)
     else:
         plan.locate(first, last, None)
-    coder.decode(plan, first, last)
-    plan.release(first, last)
+    use(first, last)
 
 
 def _by_ranges(
-    stored: StoredArray, coder: Coder, plan: Plan, workers: int, number: int, first: int, last: int
+    stored: StoredArray, plan: Plan, use: Use, workers: int, number: int, first: int, last: int
 ) -> bool:
     """False if the shard must come in one piece after all, as when writers keep replacing it."""
     store, key = stored.store, stored.metadata.shard_key(number)
@@ -77,8 +79,7 @@ def _by_ranges(
             if (found := store.read(key, start, stop, shard.version)) is None:
                 raise Conflict
             plan.supply(begin, end, found.data, start)
-        coder.decode(plan, begin, end)
-        plan.release(begin, end)
+        use(begin, end)
 
     for attempt in range(_ATTEMPTS):
         cached = None if attempt else stored.cached_index(number)
@@ -87,7 +88,7 @@ def _by_ranges(
             return False
         plan.locate(first, last, shard.index if shard else None)
         if shard is None:
-            coder.decode(plan, first, last)
+            use(first, last)
             return True
         requests = plan.requests(first, last, store.gap, store.request_bytes)
         if cached and not any(stop > start for _, _, start, stop in requests):

@@ -3,6 +3,7 @@
 import itertools
 import math
 import weakref
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,9 +15,15 @@ from shardwise.format.cached import cached_property
 from shardwise.format.dtypes import has_fixed_size
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.shard_index import Index
-from shardwise.kernel import DamagedChunk, crc32c
+from shardwise.kernel import DamagedChunk, Plan, ShardFiles, UnreadShard, decode_index
+from shardwise.kernel._files import Latency
 from shardwise.stores.base import Store
-from shardwise.stores.local.files import reason_of
+from shardwise.stores.local.files import File, reason_of
+from shardwise.stores.local.store import LocalStore
+from shardwise.threads import map_all, run_all
+
+# How often a read starts over on a file that is replaced meanwhile.
+ATTEMPTS = 10
 
 _numbers = itertools.count()
 _kernels = weakref.WeakValueDictionary[object, Coder]()
@@ -69,29 +76,62 @@ class StoredArray:
             )
         self.store.check_reachable()
 
-    def open_shard(self, number: int) -> Shard | None:
-        """The shard as it is now, in a store that has files."""
-        shard = SHARDS.get((self.number, number))
-        if shard and shard.file and shard.file.is_current():
-            return shard
-        if shard := self.load_shard(number):
-            SHARDS.add((self.number, number), shard)
-        else:
-            self.forget(number)
-        return shard
+    def read_files(self, plan: Plan, *, only_indexes: bool = False) -> None:
+        """Have the kernel open, index and read a plan's shards, in a store that has files."""
+        store = self.store
+        entries = [] if isinstance(store, LocalStore) else self._open_entries(plan)
+        places = [(file.fd, file.base, file.size) if file else None for file in entries]
+        try:
+            doubtful = plan.read_files(self._files, places or None, only_indexes)
+        except (UnreadShard, DamagedChunk) as error:
+            if entries:
+                self._open_entries(plan)  # This tells if the archive was rewritten meanwhile.
+            if isinstance(error, DamagedChunk):
+                raise
+            cause = error.cause
+            if isinstance(cause, OSError):
+                raise self.failure(error.number, cause) from cause
+            raise self._damage(error.number, cause) from cause
+        if doubtful:
+            run_all(self._open, doubtful, store.concurrency)
 
-    def load_shard(self, number: int) -> Shard | None:
+    def _open_entries(self, plan: Plan) -> list[File | None]:
+        return map_all(self._open, [span[0] for span in plan.shards], self.store.concurrency)
+
+    def _open(self, number: int) -> File | None:
+        """None only if the shard is truly absent."""
+        key = self.metadata.shard_key(number)
+        if (file := self.store.open(key)) is None:
+            self.store.check_reachable(key)
+        return file
+
+    @cached_property
+    def _files(self) -> ShardFiles:
+        store, metadata, grid = self.store, self.metadata, self.geometry.shard_grid
+        separator = metadata.key_separator
+        prefix = separator.join((*metadata.key_prefix, "")) if grid else metadata.shard_key(0)
+        if isinstance(store, LocalStore):
+            root, latency, on_server = store.root, store.latency, store.on_server
+        else:
+            root, latency, on_server = "", Latency(store.concurrency > 1), False
+        return ShardFiles(root, prefix, separator, grid, metadata.index, latency, on_server)
+
+    def load_shard(self, number: int, attempts: int = ATTEMPTS) -> Shard | None:
         """The shard as it is now, uncached and with its bytes at hand: an open file, or memory."""
         key = self.metadata.shard_key(number)
         if self.store.has_files:
-            if (file := self.store.open(key)) is None:
-                self.store.check_reachable(key)
+            if (file := self._open(number)) is None:
                 return None
             try:
-                data = file.read(*self._index_range)
-            except OSError as error:
+                index = self._index(number, file.read(*self._index_range), file.size)
+            except (OSError, CorruptDataError) as error:
+                # On NFS a replaced file goes stale, and the tail of one that grows may be torn.
+                if attempts > 1 and not file.is_current():
+                    return self.load_shard(number, attempts - 1)
+                if isinstance(error, CorruptDataError):
+                    raise
                 raise self.failure(number, error) from error
-            return Shard(self._index(number, data, file.size), file.size, file.version, file=file)
+            return Shard(index, file.size, file.version, file=file)
         if (found := self.store.read(key)) is None:
             return None
         index = self._index(number, found.data[slice(*self._index_range)], found.size)
@@ -108,8 +148,17 @@ class StoredArray:
         return shard
 
     def find_shard(self, number: int) -> Shard | None:
-        """The shard's current index, at the least cost in any store."""
-        return self.open_shard(number) if self.store.has_files else self.fetch_index(number)
+        """The shard's current index, at the least cost in any store. It holds no file open."""
+        return self.find_shards([number]).get(number)
+
+    def find_shards(self, numbers: Sequence[int]) -> dict[int, Shard]:
+        """`find_shard` for many at once, without those that are absent."""
+        if not self.store.has_files:
+            found = map_all(self.fetch_index, numbers, self.store.concurrency)
+            return {n: shard for n, shard in zip(numbers, found, strict=True) if shard}
+        plan = self.coder().grid.plan_chunks(np.array(numbers, np.int64) * self.geometry.slots)
+        self.read_files(plan, only_indexes=True)
+        return {n: Shard(index, size, None) for n, (index, size) in plan.indexes().items()}
 
     def cached_index(self, number: int) -> Shard | None:
         """This may be out of date: use it only together with its version."""
@@ -121,6 +170,8 @@ class StoredArray:
 
     def forget(self, number: int) -> None:
         SHARDS.drop((self.number, number))
+        if "_files" in vars(self):
+            self._files.forget(number)
 
     def corruption(self, damage: DamagedChunk) -> CorruptDataError:
         key = self.metadata.shard_key(damage.key // self.geometry.slots)
@@ -141,13 +192,12 @@ class StoredArray:
 
     def _index(self, number: int, data: memoryview, size: int) -> Index:
         try:
-            if not size:
-                raise ValueError("it is empty")
-            if self.metadata.index is None:
-                return np.array([[0, size]], np.int64)
-            return self.metadata.index.decode(data, size, crc32c)
+            return decode_index(self.metadata.index, data, size)
         except ValueError as error:
-            raise CorruptDataError(
-                f"{self.store}: shard {self.metadata.shard_key(number)!r} is damaged: {error}. "
-                "It may be truncated; restore it, or write all of it again."
-            ) from error
+            raise self._damage(number, error) from error
+
+    def _damage(self, number: int, error: ValueError) -> CorruptDataError:
+        return CorruptDataError(
+            f"{self.store}: shard {self.metadata.shard_key(number)!r} is damaged: {error}. "
+            "It may be truncated; restore it, or write all of it again."
+        )

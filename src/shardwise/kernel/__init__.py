@@ -1,23 +1,32 @@
-"""The compiled loops. They know bytes and strides, and nothing of metadata or stores."""
+"""The compiled loops. They know bytes, strides and paths, and nothing of metadata or stores."""
 
 from shardwise.kernel._chunks import (
-    FILE_GAP,
-    FILE_LIMIT,
+    FILE_MERGING,
+    LEAST_CACHE_BYTES,
+    SERVER_MERGING,
     DamagedChunk,
     Grid,
     Plan,
+    ShardFiles,
+    UnreadShard,
     crc32c,
+    decode_index,
     new_result,
 )
-from shardwise.kernel.threads import thread_count
+from shardwise.kernel.threads import cache_bytes, thread_count
 
 __all__ = [
-    "FILE_GAP",
-    "FILE_LIMIT",
+    "FILE_MERGING",
+    "LEAST_CACHE_BYTES",
+    "SERVER_MERGING",
     "DamagedChunk",
     "Grid",
     "Plan",
+    "ShardFiles",
+    "UnreadShard",
+    "cache_bytes",
     "crc32c",
+    "decode_index",
     "new_result",
     "thread_count",
 ]

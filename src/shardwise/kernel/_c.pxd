@@ -1,11 +1,14 @@
 # What the headers in c/ declare.
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
+from shardwise.kernel._files cimport sw_latency
+
 cdef extern from "<stdbool.h>":
     ctypedef bint cbool "bool"
 
 cdef extern from "c/status.h" nogil:
-    enum: SW_DAMAGED, SW_TRUNCATED
+    enum: SW_DAMAGED, SW_TRUNCATED, SW_BAD_LENGTH
+    enum: SW_BAD_SHARD, SW_EMPTY_SHARD, SW_SHORT_SHARD, SW_BAD_INDEX_CHECKSUM
     const char *sw_damage(int status)
 
 cdef extern from "c/bytes.h" nogil:
@@ -32,6 +35,7 @@ cdef extern from "c/pieces.h" nogil:
     ctypedef struct sw_span:
         int64_t start, stop
     const int64_t *sw_row(const sw_pieces *pieces, int64_t number)
+    cbool sw_pieces_fit(const sw_pieces *, const int64_t *table_lengths, sw_span chunk, sw_span array)
 
 cdef extern from "c/codec.h" nogil:
     ctypedef enum sw_method:
@@ -68,14 +72,17 @@ cdef extern from "c/boxes.h" nogil:
     cbool sw_sort_rows(int64_t *rows, int64_t count, int width)
 
 cdef extern from "c/transfer.h" nogil:
-    enum: SW_FILE_GAP, SW_FILE_LIMIT
+    enum: SW_FILE_GAP
     ctypedef struct sw_chunk:
         int64_t key, first, last
         int fd
         const uint8_t *memory
         int64_t memory_start, offset, length
+        uint8_t *owned
+        void *lender
+        cbool in_part
     ctypedef struct sw_plan:
-        bint foreign
+        cbool foreign, only_indexes
         const sw_codec *codec
         sw_pieces pieces
         sw_chunk *chunks
@@ -84,10 +91,62 @@ cdef extern from "c/transfer.h" nogil:
         const uint8_t *start
         int64_t length
     sw_span sw_stored_span(const sw_plan *, const sw_chunk *)
+    cbool sw_is_too_long(const sw_plan *, const sw_chunk *)
+    int sw_read_fully(int fd, uint8_t *to, int64_t size, int64_t offset)
+    int sw_write(const sw_plan *, int64_t first, int64_t last, int64_t group, uint8_t *arena,
+                 sw_segment *segments, int64_t *lengths, sw_poll poll, int64_t *failed)
+
+cdef extern from "c/requests.h" nogil:
+    enum: SW_FILE_LIMIT, SW_SERVER_GAP, SW_SERVER_LIMIT
     void sw_sort_chunks(sw_chunk *chunks, int64_t count)
     int64_t sw_next_request(const sw_plan *, int64_t first, int64_t last, int64_t gap,
                             int64_t limit, sw_span *span)
-    int sw_read_fully(int fd, uint8_t *to, int64_t size, int64_t offset)
     int sw_read(const sw_plan *, int64_t first, int64_t last, sw_poll poll, int64_t *failed)
-    int sw_write(const sw_plan *, int64_t first, int64_t last, int64_t group, uint8_t *arena,
-                 sw_segment *segments, int64_t *lengths, sw_poll poll, int64_t *failed)
+
+cdef extern from "c/index.h" nogil:
+    ctypedef struct sw_index_format:
+        int64_t slots, nbytes
+        int rank
+        int64_t shape[SW_MAX_RANK + 1]
+        int64_t strides[SW_MAX_RANK + 1]
+        cbool transposed, big_endian, checksum, at_end
+    int sw_check_shard_size(const sw_index_format *, int64_t shard_size)
+    int sw_decode_index(const sw_index_format *, int64_t shard_size, const uint8_t *stored,
+                        int64_t *table)
+
+cdef extern from "c/index_cache.h" nogil:
+    enum: SW_LEAST_CACHE_BYTES
+    ctypedef struct sw_version:
+        int64_t device, inode, size, modified_ns, changed_ns
+    ctypedef struct sw_owner:
+        pass
+    ctypedef struct sw_cached:
+        int64_t *table
+    void sw_set_cache_bytes(int64_t nbytes)
+    void sw_register_owner(sw_owner *)
+    void sw_drop_owner(sw_owner *)
+    void sw_drop_index(sw_owner *, int64_t shard)
+    void sw_release_index(sw_cached *)
+
+cdef extern from "c/shard_reader.h" nogil:
+    enum: SW_MAX_STEM
+    ctypedef struct sw_files:
+        const char *stem
+        int64_t root_length
+        char separator
+        int rank
+        int64_t grid[SW_MAX_RANK]
+        const sw_index_format *index
+        sw_latency *latency
+        cbool on_server
+        sw_owner owner
+    ctypedef struct sw_shard:
+        int64_t number
+        sw_span chunks
+        cbool in_archive, doubtful, done
+        int fd
+        int64_t base
+        sw_version version
+        sw_cached *index
+    int sw_read_shards(sw_files *, const sw_plan *, sw_shard *shards, int64_t count, sw_poll poll,
+                       int64_t *failed)

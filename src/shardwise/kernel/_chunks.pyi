@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any, final
+from typing import Any, Self, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,32 +8,65 @@ from typing_extensions import Buffer
 from shardwise.format.codecs import Pipeline
 from shardwise.format.geometry import Geometry
 from shardwise.format.pieces import Loop
+from shardwise.format.shard_index import Index, IndexFormat
+from shardwise.kernel._files import Latency
 
-FILE_GAP: int
-FILE_LIMIT: int
+# The unwanted bytes that are read to spare a request, and the size up to which requests grow.
+FILE_MERGING: tuple[int, int]
+SERVER_MERGING: tuple[int, int]
+LEAST_CACHE_BYTES: int
 
 class DamagedChunk(Exception):
     key: int
     reason: str
     def __init__(self, key: int, reason: str) -> None: ...
 
+class UnreadShard(Exception):
+    """`cause` is a ValueError if the shard as a whole is damaged."""
+
+    number: int
+    cause: OSError | ValueError
+    def __init__(self, number: int, cause: OSError | ValueError) -> None: ...
+
 def set_threads(threads: int) -> None: ...
+def set_cache_bytes(nbytes: int) -> None: ...
+def decode_index(layout: IndexFormat | None, data: Buffer, shard_size: int) -> Index:
+    """Raises ValueError unless every entry lies within the shard's chunk bytes."""
+
 def crc32c(data: Buffer) -> int: ...
 def new_result(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Like `np.empty`, but it reuses the memory of the last large result that was freed."""
 
 @final
+class ShardFiles:
+    """Where an array's shards lie in the folder `root`. Their cached indexes go with this."""
+
+    def __new__(
+        cls,
+        root: str,
+        prefix: str,
+        separator: str,
+        grid: Sequence[int],
+        layout: IndexFormat | None,
+        latency: Latency,
+        on_server: bool,
+    ) -> Self:
+        """A shard's key is `prefix`, then its coordinates in `grid` with `separator` between."""
+
+    def forget(self, number: int) -> None: ...
+
+@final
 class Grid:
     """How an array is cut into chunks and how those are coded. It makes plans."""
 
-    def __init__(
-        self,
+    def __new__(
+        cls,
         geometry: Geometry,
         pipeline: Pipeline,
         dtype: np.dtype[Any],
         fill: bytes,
         foreign: bool = False,
-    ) -> None:
+    ) -> Self:
         """With `foreign` the caller decodes, so plans ask for whole stored chunks."""
 
     def plan_key(self, key: object, array: NDArray[Any] | None = None) -> Plan | None:
@@ -56,11 +89,15 @@ class Grid:
     ) -> Plan:
         """Adopt a table from `shardwise.format.pieces`."""
 
+    def plan_chunks(self, keys: NDArray[np.int64]) -> Plan:
+        """Plan whole chunks without an array: they are fetched, and not decoded."""
+
 @final
 class Plan:
     """The chunks that a request touches, numbered shard by shard, and their cells in `array`.
 
-    Threads may work on different ranges `first` to `last` of those chunks at once.
+    Threads may work on different ranges `first` to `last` of those chunks at once. A range,
+    box or piece that lies outside what it refers to is a ValueError.
     """
 
     @property
@@ -71,6 +108,21 @@ class Plan:
 
     def keys(self, first: int, last: int) -> NDArray[np.int64]: ...
     def cells(self, first: int, last: int) -> int: ...
+    def read_files(
+        self,
+        files: ShardFiles,
+        entries: Sequence[tuple[int, int, int] | None] | None = None,
+        only_indexes: bool = False,
+    ) -> list[int]:
+        """Open every shard, and read its chunks into `array`, or else for `stored`.
+
+        In an archive, `entries` has each shard's descriptor, start and size. Returns the shards
+        that were taken for absent, though a link, a file or a missing root may only hide them.
+        """
+
+    def indexes(self) -> dict[int, tuple[Index, int]]:
+        """Once after reading `only_indexes`: the index and size of each shard that exists."""
+
     def locate(
         self, first: int, last: int, index: NDArray[np.int64] | None, fd: int = -1, base: int = 0
     ) -> None:
@@ -91,7 +143,12 @@ class Plan:
         """Hand over the bytes from `start` on, which are held until `release`."""
 
     def release(self, first: int, last: int) -> None: ...
-    def stored(self, number: int) -> bytes | None: ...
+    def stored(self, first: int, last: int) -> tuple[NDArray[np.int64], bytes]:
+        """Each chunk's length (-1 if it is absent), and all their undecoded bytes in order."""
+
+    def compact(self, first: int, last: int) -> None:
+        """Copy what was supplied for these chunks, and let go of the bytes between them."""
+
     def read(self, first: int, last: int) -> None: ...
     def encode(self, first: int, last: int) -> tuple[NDArray[np.int64], list[memoryview]]:
         """Each new chunk's length (0 if it is all fill value), and all their bytes in order."""

@@ -17,6 +17,7 @@ from shardwise.copying.block_size import run_of_chunks
 from shardwise.copying.write_shard import encode_box
 from shardwise.engine.commit import Cover, Encoded, commit_shard
 from shardwise.engine.requests import box_request
+from shardwise.engine.shard_reader import read_held
 from shardwise.engine.shards import Shard
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import cover_of, shard_workers
@@ -158,14 +159,8 @@ class Block:
         return Shard(index, len(data), None, data=data)
 
     def _decode(self, box: Box, shard: Shard | None) -> NDArray[Any]:
-        coder, request = self._stored.coder(), box_request(box)
-        cells = np.empty(request.shape, coder.dtype)
-        for plan in request.plans(coder, cells):
-            for _, first, last in plan.shards:
-                if shard:
-                    shard.attach(plan, first, last)
-                coder.decode(plan, first, last)
-        return coder.to_values(cells)
+        numbers = self._stored.geometry.shards_touched(box)
+        return read_held(self._stored, box_request(box), dict.fromkeys(numbers, shard))
 
 
 def _mask(boxes: Iterable[Box], shape: Shape) -> NDArray[np.bool]:

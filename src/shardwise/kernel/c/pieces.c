@@ -3,6 +3,53 @@
 #include "bytes.h"
 #include "pool.h"
 
+/* Wide enough that no sum of a row's offsets overflows. */
+typedef struct { __int128 least, most; } reach;
+
+static bool reaches_within(reach reach, int64_t itemsize, sw_span span) {
+    return reach.least >= span.start && reach.most + itemsize <= span.stop;
+}
+
+/* Widen both reaches by one loop. False if it leaves its tables, or descends in the chunk. */
+static bool follow(const sw_loop *loop, int64_t first, int64_t count, int64_t table_length,
+                   reach *chunk, reach *array) {
+    if (count < 1 || count > 1LL << 56) return false;
+    if (!loop->chunk_at) {
+        chunk->most += (__int128)(count - 1) * loop->chunk_step;
+        *(loop->array_step < 0 ? &array->least : &array->most) +=
+            (__int128)(count - 1) * loop->array_step;
+        return loop->chunk_step >= 0;
+    }
+    if (first < 0 || count > table_length - first) return false;
+    const int64_t *chunk_at = loop->chunk_at + first, *array_at = loop->array_at + first;
+    int64_t least = array_at[0], most = least;
+    bool ascends = true;
+    for (int64_t n = 1; n < count; n++) {
+        ascends &= chunk_at[n - 1] <= chunk_at[n];
+        least = sw_min(least, array_at[n]), most = sw_max(most, array_at[n]);
+    }
+    chunk->least += chunk_at[0], chunk->most += chunk_at[count - 1];
+    array->least += least, array->most += most;
+    return ascends;
+}
+
+bool sw_pieces_fit(const sw_pieces *pieces, const int64_t *table_lengths, sw_span chunk,
+                   sw_span array) {
+    for (int64_t number = 0; number < pieces->row_count; number++) {
+        const int64_t *row = sw_row(pieces, number), *counts = row + SW_COUNTS;
+        reach of_chunk = {row[SW_CHUNK_OFFSET], row[SW_CHUNK_OFFSET]};
+        reach of_array = {row[SW_ARRAY_OFFSET], row[SW_ARRAY_OFFSET]};
+        for (int n = 0; n < pieces->depth; n++)
+            if (!follow(&pieces->loops[n], counts[pieces->depth + n], counts[n], table_lengths[n],
+                        &of_chunk, &of_array))
+                return false;
+        if (!reaches_within(of_chunk, pieces->itemsize, chunk) ||
+            !reaches_within(of_array, pieces->itemsize, array))
+            return false;
+    }
+    return true;
+}
+
 void sw_load_piece(const sw_pieces *pieces, int64_t number, sw_piece *piece) {
     const int64_t *row = sw_row(pieces, number);
     piece->chunk_offset = row[SW_CHUNK_OFFSET];

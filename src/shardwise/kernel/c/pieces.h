@@ -38,6 +38,11 @@ typedef struct {
 
 typedef struct { int64_t start, stop; } sw_span;
 
+/* Whether every piece has cells, ascends in its chunk, and lies within both `chunk` and `array`.
+ * `table_lengths` has a length for each loop that follows tables. */
+bool sw_pieces_fit(const sw_pieces *pieces, const int64_t *table_lengths, sw_span chunk,
+                   sw_span array);
+
 void sw_load_piece(const sw_pieces *pieces, int64_t number, sw_piece *piece);
 
 /* The smallest span of the chunk that holds the piece. */

@@ -46,9 +46,11 @@ uint8_t *sw_borrow(sw_buffer which, int64_t size) {
     return scratch->buffer[which];
 }
 
-void sw_release_large(void) {
+void sw_release_large(void) { sw_release_above(KEPT_BYTES); }
+
+void sw_release_above(int64_t nbytes) {
     for (int n = 0; n < SW_BUFFER_COUNT; n++) {
-        if (mine.capacity[n] <= KEPT_BYTES) continue;
+        if (mine.capacity[n] <= nbytes) continue;
         free(mine.buffer[n]);
         mine.buffer[n] = NULL;
         mine.capacity[n] = 0;

@@ -23,3 +23,4 @@ uint8_t *sw_borrow(sw_buffer which, int64_t size);
 
 /* Free the buffers that are too large to keep. */
 void sw_release_large(void);
+void sw_release_above(int64_t nbytes);

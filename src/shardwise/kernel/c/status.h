@@ -9,6 +9,11 @@ enum {
     SW_BAD_LENGTH,
     SW_BAD_FRAME,
     SW_BAD_STREAM,
+    SW_BAD_SHARD = 2000, /* From here on, the shard as a whole is damaged. */
+    SW_EMPTY_SHARD,
+    SW_SHORT_SHARD,
+    SW_BAD_INDEX_CHECKSUM,
+    SW_BAD_INDEX_ENTRY,
 };
 
 static inline const char *sw_damage(int status) {

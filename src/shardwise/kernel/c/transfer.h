@@ -1,4 +1,4 @@
-/* Work through a plan's chunks on all cores. */
+/* Move a plan's chunks between their stored bytes and the array. */
 #pragma once
 #include "codec.h"
 #include "pool.h"
@@ -10,34 +10,55 @@ typedef struct {
     int fd;
     const uint8_t *memory;
     int64_t memory_start, offset, length;
+    uint8_t *owned; /* Memory that was allocated for this chunk and its neighbours. */
+    void *lender;   /* The caller's own note of who keeps `memory` alive. */
+    bool in_part;   /* `memory` holds only the span that a read needs. */
 } sw_chunk;
 
 typedef struct {
     const sw_codec *codec;
     sw_pieces pieces;
     sw_chunk *chunks;
-    uint8_t *array;
+    uint8_t *array; /* NULL if chunks are only fetched into memory. */
     bool foreign; /* The caller decodes, so a stored chunk is only ever of use whole. */
+    bool only_indexes; /* Each chunk stands for its shard, and is not read. */
 } sw_plan;
 
 /* Which stored bytes a read of this chunk needs. */
 sw_span sw_stored_span(const sw_plan *plan, const sw_chunk *chunk);
 
-/* Put chunks of one shard in stored order, with absent ones first. */
-void sw_sort_chunks(sw_chunk *chunks, int64_t count);
+/* Whether a chunk's stored bytes are its cells. */
+bool sw_is_plain_chunk(const sw_plan *plan, const sw_chunk *chunk);
 
-/* The end of the request that starts at chunk `first`: neighbours are merged over at most `gap`
- * unwanted bytes, up to `limit` bytes. Absent chunks make a request of no bytes. */
-int64_t sw_next_request(const sw_plan *plan, int64_t first, int64_t last, int64_t gap,
-                        int64_t limit, sw_span *span);
+/* No codec expands this much, and a damaged index must not make us allocate at will. */
+static inline bool sw_is_too_long(const sw_plan *plan, const sw_chunk *chunk) {
+    return !plan->foreign && chunk->length > 2 * plan->codec->nbytes + (1 << 20);
+}
 
-/* How chunks in files are merged: enough to spare tiny chunks a system call each. */
-enum { SW_FILE_GAP = 4 << 10, SW_FILE_LIMIT = 32 << 10 };
+/* Unwanted bytes that are worth reading to spare a system call. */
+enum { SW_FILE_GAP = 4 << 10 };
 
+/* Read exactly `size` bytes: on this thread, or with other cores helping to copy many. */
+int sw_read_range(int fd, uint8_t *to, int64_t size, int64_t offset);
 int sw_read_fully(int fd, uint8_t *to, int64_t size, int64_t offset);
 
-/* Decode chunks `first` to `last` into the array. On damage, `failed` is the chunk. */
-int sw_read(const sw_plan *plan, int64_t first, int64_t last, sw_poll poll, int64_t *failed);
+/* Decode one chunk into the array. */
+int sw_read_chunk(const sw_plan *plan, const sw_chunk *chunk);
+
+/* A failure keeps its chunk and its status together, whichever thread reports last. */
+enum { SW_STATUS_RANGE = 4096 };
+
+static inline int sw_fail(_Atomic int64_t *failure, int64_t chunk, int status) {
+    *failure = chunk * SW_STATUS_RANGE + status;
+    return status;
+}
+
+/* The status of parallel work that ended with `result`, and its chunk in `failed`. */
+static inline int sw_report(int result, int64_t failure, int64_t *failed) {
+    if (result <= 0 || !failure) return result;
+    *failed = failure / SW_STATUS_RANGE;
+    return failure % SW_STATUS_RANGE;
+}
 
 /* Encoded chunks that follow each other in memory. */
 typedef struct {

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwise.engine.requests import box_request
+from shardwise.engine.shard_reader import read_held
 from shardwise.engine.shards import Shard
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import write
@@ -21,7 +22,6 @@ from shardwise.format.geometry import (
     unravel,
 )
 from shardwise.format.selection import Indices
-from shardwise.kernel import DamagedChunk
 from shardwise.stats.format.manifest import lowest
 from shardwise.stats.format.shard_versions import content_hash, fetched_hash
 from shardwise.stats.format.stats_group import StatsGroup
@@ -121,14 +121,4 @@ def _hashed_spans(
 
 
 def _read_held(data: StoredArray, held: dict[int, Shard | None], box: Box) -> NDArray[Any]:
-    coder, request = data.coder(), box_request(box)
-    cells = np.empty(request.shape, coder.dtype)
-    for plan in request.plans(coder, cells):
-        for number, first, last in plan.shards:
-            if shard := held[number]:
-                shard.attach(plan, first, last)
-            try:
-                coder.decode(plan, first, last)
-            except DamagedChunk as damage:
-                raise data.corruption(damage) from damage.__cause__
-    return cells
+    return read_held(data, box_request(box), held)
