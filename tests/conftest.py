@@ -49,6 +49,17 @@ def path(tmp_path):
     return tmp_path / "data.zarr"
 
 
+@pytest.fixture(scope="module")
+def client():
+    """Its workers are threads, which see what a test patches. Tasks are pickled all the same."""
+    from distributed import Client
+
+    settings = {"n_workers": 1, "threads_per_worker": 2, "dashboard_address": None}
+    local = {"processes": False, "host": "127.0.0.1", "protocol": "tcp", "silence_logs": 50}
+    with Client(set_as_default=False, **settings, **local) as client:
+        yield client
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     return _refuse_skip((yield))

@@ -7,7 +7,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
@@ -123,6 +123,28 @@ def prefetched(
         # The garbage collector may close this in any thread, even one of the pool's own.
         if os.getpid() == process:
             pool.shutdown(wait=False, cancel_futures=True)
+
+
+class Background:
+    """Threads with a bounded queue. Once a task has failed, every call raises its error."""
+
+    def __init__(self, workers: int, backlog: int) -> None:
+        self._pool = ThreadPoolExecutor(workers, thread_name_prefix="shardwise")
+        self._tasks: deque[Future[None]] = deque()
+        self._backlog = backlog
+
+    def submit(self, task: Callable[[], None]) -> Future[None]:
+        self.wait(self._backlog - 1)
+        self._tasks.append(self._pool.submit(task))
+        return self._tasks[-1]
+
+    def wait(self, left: int = 0) -> None:
+        while len(self._tasks) > left or (self._tasks and self._tasks[0].done()):
+            self._tasks[0].result()
+            self._tasks.popleft()
+
+    def stop(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -72,6 +72,19 @@ def _window(blend, size, overlap):
     return np.ones(size)
 
 
+class Counted:
+    """`x + 1`, which fails after so many tiles."""
+
+    def __init__(self, limit=np.inf):
+        self.tiles, self.limit = 0, limit
+
+    def __call__(self, batch):
+        self.tiles += len(batch)
+        if self.tiles > self.limit:
+            raise ZeroDivisionError("the model's")
+        return batch + 1
+
+
 @contextmanager
 def counted_commits():
     """How often each shard's key is replaced, in any store."""

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import ndimage
 from support.arrays import assert_everyone_reads, counting, files_in, scratch, stored
 from support.processes import peak_memory
-from support.tiles import BLENDS, blended, counted_commits, tilings
+from support.tiles import BLENDS, Counted, blended, counted_commits, tilings
 
 import shardwise as sw
 
@@ -37,19 +37,6 @@ def mapped(fn, image, case, **settings):
         source, target = stored(path, image), path.with_name("result")
         sw.map_tiles(fn, source, target, fsync=False, **case.tiles, **case.storage, **settings)
         return zarr.open_array(target)[...]
-
-
-class Counted:
-    """`x + 1`, which fails after so many tiles."""
-
-    def __init__(self, limit=np.inf):
-        self.tiles, self.limit = 0, limit
-
-    def __call__(self, batch):
-        self.tiles += len(batch)
-        if self.tiles > self.limit:
-            raise ZeroDivisionError("the model's")
-        return batch + 1
 
 
 @pytest.mark.parametrize("blend", BLENDS)

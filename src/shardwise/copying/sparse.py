@@ -93,7 +93,7 @@ class Occupancy:
         if self.shards is not None and len(self.shards) <= math.prod((high - low).tolist()):
             coords = _coords(self.shards, grid)
             return self.shards[((low <= coords) & (coords < high)).all(axis=1)]
-        numbers = _numbers_within(low[None], high[None], grid)
+        numbers = numbers_within(low[None], high[None], grid)
         if self.shards is None:
             return numbers
         nearest = self.shards.take(self.shards.searchsorted(numbers), mode="clip")
@@ -132,7 +132,7 @@ class Occupancy:
         scaled = np.multiply(block, self.factors)
         low = np.maximum(corners // scaled, first)
         high = np.minimum(-(-(corners + size) // scaled), last)
-        return np.unique(_numbers_within(low, high, grid_shape(shape, block)))
+        return np.unique(numbers_within(low, high, grid_shape(shape, block)))
 
     def _in_source(self, box: Box) -> Box:
         scaled = (slice(b.start * f, b.stop * f) for b, f in zip(box, self.factors, strict=True))
@@ -149,7 +149,7 @@ def _coords(numbers: Indices, grid: Shape) -> Indices:
     return numbers[:, None] // np.array(c_strides(grid), np.int64) % grid
 
 
-def _numbers_within(low: Indices, high: Indices, grid: Shape) -> Indices:
+def numbers_within(low: Indices, high: Indices, grid: Shape) -> Indices:
     """The numbers of a grid's cells within each row's box."""
     total = np.maximum(0, high - low).prod(axis=1, dtype=float).sum()
     if total > max(_MOST_NUMBERS, 16 * len(low)):

@@ -170,7 +170,35 @@ def for_result(attributes: Document) -> Document:
     keys = attributes["ome"] if has_keys(attributes) else attributes
     keys["multiscales"] = multiscales_of(attributes)[:1]
     keys.pop("omero", None)
+    keys.pop("image-label", None)
     return attributes
+
+
+def with_level(attributes: Document, axes: Sequence[Document], level: Level) -> Document:
+    """The first multiscale image gets these axes, and this one level with all its transforms."""
+    first = multiscales_of(attributes := copy.deepcopy(attributes))[0]
+    first["datasets"] = [dump_level(level, like=first["datasets"][0])]
+    if not (systems := first.get("coordinateSystems")):
+        first["axes"] = list(axes)
+        first.pop("coordinateTransformations", None)
+    elif tuple(axes) != read_axes(first):  # The ways to other systems begin at the old axes.
+        first["coordinateSystems"] = [systems[0] | {"axes": list(axes)}]
+        first.pop("coordinateTransformations", None)
+    return attributes
+
+
+def with_display_of(attributes: Document, model: Document, windows: Document | None) -> Document:
+    """Channels and labels are shown as in `model`, or with the `windows` of another "omero"."""
+    keys = {key: v for key, v in ome_of(model).items() if key in ("omero", "image-label")}
+    if windows is not None:
+        pairs = zip(
+            _items(keys.get("omero"), "channels"), windows["omero"]["channels"], strict=True
+        )
+        listed = [
+            old | {"window": new["window"]} if isinstance(old, dict) else new for old, new in pairs
+        ]
+        keys = {"omero": {"channels": listed}}
+    return with_keys(attributes, keys)
 
 
 def set_aside_levels(multiscale: Document, count: int) -> None:
@@ -193,9 +221,20 @@ def as_label(attributes: Mapping[str, Any]) -> Document:
     return with_keys(attributes, {} if is_label(attributes) else {"image-label": {}})
 
 
+def label_like(image: Mapping[str, Any], name: str) -> Document:
+    """The attributes of a label that has an image's axes and levels, and nothing else of it."""
+    multiscale = {key: v for key, v in multiscales_of(image)[0].items() if key != "type"}
+    keys = {"version": version_of(image) or VERSION, "multiscales": [multiscale | {"name": name}]}
+    return {"ome": keys | {"image-label": {"source": {"image": "../../"}}}}
+
+
 def with_label(attributes: Mapping[str, Any], name: str) -> Document:
     """The attributes of a "labels" group that names one more label image."""
     return with_keys(attributes, {"labels": list(dict.fromkeys([*label_paths(attributes), name]))})
+
+
+def without_label(attributes: Mapping[str, Any], name: str) -> Document:
+    return with_keys(attributes, {"labels": [n for n in label_paths(attributes) if n != name]})
 
 
 def label_paths(attributes: Mapping[str, Any]) -> list[str]:

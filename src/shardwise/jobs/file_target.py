@@ -6,7 +6,16 @@ from contextlib import contextmanager
 from shardwise.errors import ExistsError
 from shardwise.jobs.journal import Journal, check_idle
 from shardwise.jobs.target import check_apart
-from shardwise.stores.base import ANY_VERSION, Part, Store
+from shardwise.stores import StorageOptions, open_store
+from shardwise.stores.base import ANY_VERSION, Access, Part, Store
+
+
+def folder_and_name(
+    location: str, access: Access, storage_options: StorageOptions
+) -> tuple[Store, str]:
+    """Of a file's path or URL."""
+    above, slash, name = location.rpartition("/")
+    return open_store(above or slash or ".", access, storage_options), name
 
 
 class FileTarget:

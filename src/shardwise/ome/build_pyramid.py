@@ -93,7 +93,7 @@ def build_pyramid(
 def _build(journal: Journal, members: NewMembers, old: Dataset, new: Dataset, job: Job) -> None:
     """At every moment, an image lists only levels that are whole."""
     root = journal.store
-    fills = _plan(root, members, new, job)
+    fills = plan_level_fills(root, members.work, new, job)
     documents = {path: fill.target.metadata.document for path, fill in fills.items()}
     keys = {path: ome.ome_of(found) for path, found in new.groups.items() if ome.has_keys(found)}
     settings = {"levels, coarsen or labels": [documents, keys]}
@@ -118,18 +118,25 @@ def _build(journal: Journal, members: NewMembers, old: Dataset, new: Dataset, jo
         members.begin(fills, unlist)
         journal.start(settings, sources)
 
-    waiting, step = {} if journal.notes.get("built") else dict(fills), 1
-    while waiting:
-        ready = [path for path in waiting if new.derived[path].parent not in waiting]
-        run_fills({path: waiting.pop(path) for path in ready}, job, journal, f"Level {step}")
-        step += 1
+    if not journal.notes.get("built"):
+        fill_levels(fills, new, job, journal)
     run_all(Source.check, sources, root.concurrency)  # One that is gone lists as empty.
     journal.notes["built"] = True
     journal.settle()
     members.publish(documents, unlist, lambda: _describe(root, new))
 
 
-def _plan(root: Store, members: NewMembers, dataset: Dataset, job: Job) -> dict[str, Fill]:
+def fill_levels(fills: dict[str, Fill], dataset: Dataset, job: Job, journal: Journal) -> None:
+    waiting, step = dict(fills), 1
+    while waiting:
+        ready = [path for path in waiting if dataset.derived[path].parent not in waiting]
+        run_fills({path: waiting.pop(path) for path in ready}, job, journal, f"Level {step}")
+        step += 1
+
+
+def plan_level_fills(
+    root: Store, work: Callable[[str], Store], dataset: Dataset, job: Job
+) -> dict[str, Fill]:
     """Each level is stored like the one before it, in a layout of its own."""
     parents = {node.parent for node in dataset.derived.values()}
     largest = {path: node for path, node in dataset.arrays.items() if path in parents}
@@ -150,7 +157,7 @@ def _plan(root: Store, members: NewMembers, dataset: Dataset, job: Job) -> dict[
             names[path],
             node.attributes,
         )
-        stored[path] = StoredArray(members.work(path), metadata)
+        stored[path] = StoredArray(work(path), metadata)
         fills[path] = plan_fill(stored[path], node.derive(Array(parent)), job, parent)
     return fills
 

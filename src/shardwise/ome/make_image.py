@@ -128,6 +128,15 @@ def list_label(label: Store) -> None:
         update_node(folder, listed)
 
 
+def unlist_label(label: Store) -> None:
+    def unlisted(document: Document) -> Document:
+        attributes = document.get("attributes") or {}
+        return document | {"attributes": ome.without_label(attributes, _name(label))}
+
+    if (folder := label.parent()) and _name(label) in ome.label_paths(_attributes(folder)):
+        update_node(folder, unlisted)
+
+
 def _placed_on(owner: Owner, path: str, shape: Shape) -> Document:
     """A label covers its image, with the image's axes or with all of them but the channel."""
     kept = [

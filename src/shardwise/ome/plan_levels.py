@@ -69,7 +69,7 @@ def with_label_levels(dataset: Dataset) -> Dataset:
         # Metadata that is past mending stays as it is.
         with suppress(MetadataError, ArgumentError, ExistsError):
             if owner != path and ome.version_of(attributes) == ome.VERSION:
-                _continue_label(result, path, ome.read_image(dataset.groups[owner], owner))
+                continue_label(result, path, ome.read_image(dataset.groups[owner], owner))
     if labels := sorted(p for p in result.groups if result.groups[p] is not dataset.groups[p]):
         more = f" and {len(labels) - 1} more" if len(labels) > 1 else ""
         warnings.warn(
@@ -232,7 +232,8 @@ def _replace_levels(
     dataset.groups[path] = ome.with_more_levels(attributes, added, method)
 
 
-def _continue_label(dataset: Dataset, path: str, image: ome.Image | None) -> None:
+def continue_label(dataset: Dataset, path: str, image: ome.Image | None) -> None:
+    """Give the label at `path`, within `dataset` itself, the levels of its image that it lacks."""
     label = ome.read_image(dataset.groups[path], path)
     if image and label and len(label.levels) < len(image.levels):
         attributes = dataset.groups[path]

@@ -1,6 +1,6 @@
-"""The images in an array, an OME-Zarr image or a plate, and the hierarchy of a result for them."""
+"""The images in an array, an OME-Zarr image or a plate."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from posixpath import basename, dirname, join, normpath
 from typing import Any
@@ -10,10 +10,8 @@ from shardwise.copying.dataset import ArrayNode, Dataset
 from shardwise.errors import ArgumentError, MemberNotFoundError
 from shardwise.format import ome
 from shardwise.format.axes import Names
-from shardwise.format.documents import Document, group_document
 from shardwise.group import store_of
 from shardwise.hierarchy.as_dataset import open_hierarchy
-from shardwise.nodes.consolidated import steps_to
 from shardwise.opening import open as open_node
 from shardwise.stores import StorageOptions
 from shardwise.stores.base import Store
@@ -55,12 +53,6 @@ class InputImages:
         paths = [first, *(path for path in others if join(label, path) in self.dataset.arrays)]
         levels = [_level(self.dataset, label, path).array for path in paths]
         return next((a for a in levels if a.shape[-2:] == image.array.shape[-2:]), levels[0])
-
-    def result_groups(self, own: Mapping[str, Document] | None = None) -> dict[str, Document]:
-        """The groups above a result for each image. Some may have attributes of their `own`."""
-        paths = {step for image in self.images for step in ("", *steps_to(image.path))}
-        found = {p: ome.for_result(keys) for p, keys in self.dataset.groups.items() if p in paths}
-        return {path: group_document(keys) for path, keys in {**found, **(own or {})}.items()}
 
 
 def find_images(
@@ -115,4 +107,7 @@ def _level(dataset: Dataset, group: str, name: str) -> InputImage:
     if (node := dataset.arrays.get(path := normpath(join(group, name)))) is None:
         raise MemberNotFoundError(f"{dataset.places[0].child(group)} lacks its level {name!r}.")
     assert isinstance(node.cells, Array)
-    return InputImage(path, node.cells, node.dimension_names, group)
+    names = node.dimension_names
+    if not (names and all(names)) and (image := ome.read_image(dataset.groups[group], group)):
+        names = image.names if len(image.names) == node.cells.ndim else names
+    return InputImage(path, node.cells, names, group)

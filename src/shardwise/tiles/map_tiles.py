@@ -1,47 +1,43 @@
-"""Run a function over an image that is larger than memory, tile by tile.
-
-On one machine all tiles form one stream, so the function sees each of them once. On a cluster a
-task is a *region* of whole shards, and the tiles on its border are computed on both sides.
-"""
+"""Run a function over images that are larger than memory, tile by tile."""
 
 import functools
 import itertools
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.array import Array, stored_of
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError
-from shardwise.format.axes import Names, PerAxis
+from shardwise.format.axes import PerAxis
 from shardwise.format.compressors import Compressors
-from shardwise.format.dtypes import storable_dtype
-from shardwise.format.geometry import Geometry, Shape, ceil_div
-from shardwise.format.metadata import new_array
+from shardwise.jobs.cluster import permitting
 from shardwise.jobs.journal import Journal
-from shardwise.jobs.runner import Job, progress_bar
-from shardwise.jobs.shard_log import ShardLog
+from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
-from shardwise.jobs.target import Target
-from shardwise.layout.choose import Chunks, Shards, choose_layout, is_auto
-from shardwise.opening import open_array
-from shardwise.stores import StorageOptions, open_store
-from shardwise.stores.base import Access, Store
+from shardwise.layout.choose import Chunks, Shards
+from shardwise.stores import StorageOptions
+from shardwise.stores.base import Access
 from shardwise.text import Size, parse_size
-from shardwise.tiles.blending import Blend, BlendName, check_blend
-from shardwise.tiles.model import Model, Results, Stitcher
-from shardwise.tiles.tiling import MAX_TILES, Tile, TileGrid, check_count
-
-# A region is at least this many tiles long, so that most of its tiles are its own.
-_REGION_TILES = 3
+from shardwise.threads import map_all, run_all
+from shardwise.tiles.blending import Blend, BlendName, Patch, check_blend
+from shardwise.tiles.model import Call, Model, find_sources, open_models, probed
+from shardwise.tiles.result_axes import Zoom
+from shardwise.tiles.stitcher import Output, Stitcher, stitch
+from shardwise.tiles.targets import (
+    NewTarget,
+    OpenedTarget,
+    Placed,
+    Storing,
+    open_target,
+    settings_of,
+)
 
 
 def map_tiles(
-    fn: Callable[[NDArray[Any]], Any],
+    fn: Callable[..., Any],
     source: Any,
     target: Any,
     *,
@@ -49,6 +45,8 @@ def map_tiles(
     overlap: PerAxis = 0,
     blend: BlendName = "crop",
     batch_size: int = 1,
+    zoom: Zoom = 1,
+    skip_empty: bool = False,
     chunks: Chunks = "auto",
     shards: Shards = "auto",
     compressors: Compressors = "auto",
@@ -60,193 +58,129 @@ def map_tiles(
     storage_options: StorageOptions = None,
     fsync: bool = True,
     locking: bool = True,
-) -> Array:
-    """Call `fn` on batches `(n, *tile)` of `source`, and stitch its results into `target`.
+) -> Any:
+    """Call `fn` on batches `(n, *tile)` of `source`, stitch its results, and return the target.
 
-    An axis that `tile` leaves out passes whole, and only such an axis may change its length.
-    An opened `target` is written into. Any other is created with the type that `fn` returns, and
-    opens only once it is complete.
+    Args:
+        fn: Takes a batch of each source, and returns an array or a tensor. It may change or drop
+            the axes that pass whole, or add one leading axis, which is named "c".
+        source: An array, an OME-Zarr image or a plate, or a tuple of these.
+        target: A path or URL is created with the type that `fn` returns, and opens only once it
+            is complete. An opened array is written into. A dict of them takes a dict from `fn`.
+        tile: The shape of a tile, as a tuple or by axis. An axis that is left out passes whole.
+        overlap: The cells of the source that neighbouring tiles share.
+        blend: What a shared cell gets: "crop", "mean", "linear", "gaussian" or "max".
+        batch_size: The most tiles in a batch.
+        zoom: How many times longer the results are than the tiles, such as 2 or 0.25. One number
+            serves every axis that is tiled longer than 1.
+        skip_empty: Give the target's fill value, without calling `fn`, to each tile where the
+            first source stores no chunk.
+        chunks: The unit of compression and of reading; by default a sharded source's.
+        shards: The cells in one file, or None for a file for each chunk.
+        compressors: The codecs, such as "fast".
+        memory: The budget for batches and for what waits to be written. `fn` comes on top.
+        scheduler: A Dask client or its scheduler's address, to run on a cluster.
+        resume: Go on with an interrupted run that had the same source and settings.
+        overwrite: Replace an array, a group or an unfinished run.
+        progress: Whether to show a bar; by default, on a terminal.
+        storage_options: Options for the target's URL.
+        fsync: Whether writes wait for the disk.
+        locking: Whether the job claims its target, and writers take locks.
+
+    Examples:
+        >>> ramp = sw.create_array("ramp.zarr", data=np.arange(4))
+        >>> sw.map_tiles(lambda x: x.repeat(2, axis=1), ramp, "long.zarr", tile=2, zoom=2)[...]
+        array([0, 0, 1, 1, 2, 2, 3, 3])
     """
-    if not callable(fn):
-        raise ArgumentError(f"fn must be a function, not a {type(fn).__name__}.")
+    named = target if isinstance(target, dict) else {None: target}
+    if not named:
+        raise ArgumentError("target is an empty dict; expected at least one path or array.")
+    call = Call(fn, tuple(named) if named is target else None, batch_size)
     check_blend(blend)
-    image = stored_of(open_array(source))
-    names = image.metadata.dimension_names
-    grid = TileGrid(image.geometry.shape, tile, overlap, None, names)
     job = Job(parse_size(memory, "memory"), scheduler, resume, overwrite, progress)
-    model = Model(fn, image, grid.tile, check_count(batch_size, "batch_size"), job.memory)
-
-    grid.check_size(MAX_TILES)
-
-    if _is_array(target):
-        stored = stored_of(
-            open_array(target, "r+", storage_options=storage_options, fsync=fsync, locking=locking)
-        )
-        if not all(map(is_auto, (chunks, shards, compressors))):
-            raise ArgumentError("An opened target keeps its own chunks, shards and compressors.")
-        _check_opened(stored, image, grid, job)
-        stitcher = _stitcher(model, grid, blend, stored)
-        with Journal(stored.store, rivals="share") as journal:
-            if not (resume and journal.resume(_settings(stitcher), [stitcher.source])):
-                journal.start(_settings(stitcher), [stitcher.source])
-            _run(stitcher, job, journal, None)
-        return Array(stored)
-
-    new = Target(
-        open_store(target, Access(True, fsync, locking), storage_options), job, [image.store]
-    )
-    first = next(model.results([grid.nth(0)]), None) if len(grid) else None
-    shape, dtype = _result_like(grid, *first) if first else (grid.shape, image.metadata.dtype)
-    layout = image.geometry.chunks, image.geometry.shards if image.metadata.index else None
-    stored = output_array(new.work, shape, dtype, names, layout, chunks, shards, compressors)
-    stitcher = _stitcher(model, grid, blend, stored)
-    with new.claim(_settings(stitcher), [stitcher.source]) as journal:
-        _run(stitcher, job, journal, first[1] if first else None)
-        new.publish({"": stored.metadata.document})
-    return Array(StoredArray(new.store, stored.metadata))
+    found = find_sources(source)
+    models = open_models(call, found, tile, overlap, zoom, skip_empty, job)
+    storing, access = Storing(chunks, shards, compressors), Access(True, fsync, locking)
+    targets = [open_target(t, found, storing, job, access, storage_options) for t in named.values()]
+    for one, other in itertools.permutations(targets, 2):
+        if one.store.holds(other.store):
+            raise ArgumentError(f"The targets {one.store} and {other.store} overlap.")
+    if any(isinstance(each, NewTarget) for each in targets):
+        models = probed(models, job)
+    results = _run(models, targets, blend, job)
+    return dict(zip(named, results, strict=True)) if named is target else results[0]
 
 
-def _stitcher(model: Model, grid: TileGrid, blend: BlendName, target: StoredArray) -> Stitcher:
-    sizes = [None if whole else n for whole, n in zip(grid.whole_axes, grid.tile, strict=True)]
-    out = TileGrid(target.geometry.shape, sizes, grid.overlap, target.geometry.shards, None)
-    know = Source.unlisted if _is_same(target, model.source) else Source.of_array
-    return Stitcher(model, target, Blend(blend, out, target.metadata.dtype), know(model.source))
+def _run(
+    models: list[Model], targets: list[NewTarget | OpenedTarget], blend: BlendName, job: Job
+) -> list[Any]:
+    def is_written(array: StoredArray) -> bool:
+        return any(isinstance(each, OpenedTarget) and each.is_same(array) for each in targets)
+
+    def know(model: Model) -> list[Source]:
+        return [Source.unlisted(a) if is_written(a) else Source.of_array(a) for a in model.sources]
+
+    places = [
+        [
+            each.place(model, model.forms[n] if model.forms else None)
+            for n, each in enumerate(targets)
+        ]
+        for model in models
+    ]
+    for placed in itertools.chain(*places):
+        Blend(blend, placed.grid, placed.stored.metadata.dtype)  # It may refuse the type.
+    workers = models[0].sources[0].store.concurrency
+    sources = map_all(know, models, workers)
+    every_source = list(itertools.chain(*sources))
+    settings = settings_of(models, itertools.chain(*places)) | {"blend": blend}
+    if keys := models[0].call.keys:
+        settings["targets"] = list(map(str, keys))
+    with ExitStack() as claims:
+        journals = [claims.enter_context(each.claim(settings, every_source)) for each in targets]
+        with ExitStack() as permits:
+            records = [("", None), *(_follow(each, job, permits) for each in journals[1:])]
+            stitchers = []
+            for model, own, known in zip(models, places, sources, strict=True):
+                outputs = [
+                    Output.of(prefix + model.image.path, placed, blend, model.live, check)
+                    for placed, (prefix, check) in zip(own, records, strict=True)
+                ]
+                produce = functools.partial(_pieces, model, own, outputs)
+                in_place = any(map(is_written, model.sources))
+                stitchers.append(
+                    Stitcher(produce, outputs, known, job.memory - model.nbytes, in_place)
+                )
+            stitch(stitchers, job, journals[0], "tiles")
+        run_all(Source.check, every_source, workers)  # One that is gone looks empty.
+        return [each.publish() for each in targets]
 
 
-def _is_array(target: Any) -> bool:
-    zarr = sys.modules.get("zarr")  # It is slow to import, and is loaded if it made the target.
-    return isinstance(target, (Array, zarr.Array) if zarr else Array)
+def _follow(journal: Journal, job: Job, permits: ExitStack) -> tuple[str, Callable[[], None]]:
+    """The first target's journal has the shards of all. This gives another's name and check.
+
+    The name is kept in the target itself, so one that was deleted meanwhile starts again.
+    """
+    name = journal.notes.setdefault("name", f"/{uuid.uuid4().hex}/")
+    journal.save()
+    is_here = job.scheduler is None
+    return name, journal.check if is_here else permits.enter_context(permitting(journal)).check
 
 
-def _is_same(one: StoredArray, other: StoredArray) -> bool:
-    return one.store.holds(other.store) and other.store.holds(one.store)
-
-
-def _keeps_tiled_axes(grid: TileGrid, found: Shape, expected: Shape) -> bool:
-    return len(found) == len(expected) and all(
-        n == wanted or (whole and n > 0)
-        for n, wanted, whole in zip(found, expected, grid.whole_axes, strict=True)
-    )
-
-
-def _result_like(grid: TileGrid, tile: Tile, values: NDArray[Any]) -> tuple[Shape, np.dtype[Any]]:
-    """The shape and type of the whole result, given one tile of it."""
-    if not _keeps_tiled_axes(grid, values.shape, grid.tile):
-        raise ArgumentError(
-            f"fn returned shape {values.shape} for {tile}, which has shape {grid.tile}. Only an "
-            "axis that tile leaves out, or gives as None, may change its length."
-        )
-    lengths = zip(grid.whole_axes, values.shape, grid.shape, strict=True)
-    return tuple(new if whole else old for whole, new, old in lengths), storable_dtype(values.dtype)
-
-
-def _check_opened(target: StoredArray, source: StoredArray, grid: TileGrid, job: Job) -> None:
-    target.check_writable()
-    if not _keeps_tiled_axes(grid, target.geometry.shape, grid.shape):
-        raise ArgumentError(
-            f"The target has shape {target.geometry.shape} and the source {grid.shape}. They may "
-            "differ only on an axis that tile leaves out, or gives as None."
-        )
-    if not _is_same(target, source):
-        return
-    if any(grid.overlap):
-        raise ArgumentError(
-            f"The target {target.store} is the source, so tiles of {grid.tile} that overlap by "
-            f"{grid.overlap} would read each other's results. Choose another target."
-        )
-    if job.resume or job.scheduler is not None:
-        raise ArgumentError(
-            f"The target {target.store} is the source, and with resume or a scheduler a shard "
-            "may go through fn twice. Choose another target."
+def _pieces(
+    model: Model, places: list[Placed], outputs: list[Output], numbers: Iterable[int]
+) -> Iterator[list[Patch] | None]:
+    ahead, behind = itertools.tee(numbers)
+    for number, values in zip(behind, model.results(ahead), strict=True):
+        yield (
+            None
+            if values is None
+            else list(map(functools.partial(_piece, number), values, places, outputs))
         )
 
 
-def _settings(stitcher: Stitcher) -> dict[str, Any]:
-    target = stitcher.target
-    return {
-        "tile": stitcher.model.tile,
-        "overlap": stitcher.blend.grid.overlap,
-        "blend": stitcher.blend.name,
-        "result shape": target.geometry.shape,
-        "result dtype": str(target.metadata.dtype),
-        "chunks": target.geometry.chunks,
-        "shards": target.geometry.shards,
-        "compressors": target.metadata.document["codecs"],
-    }
-
-
-def _run(stitcher: Stitcher, job: Job, journal: Journal, first: NDArray[Any] | None) -> None:
-    """`first` is the function's result for the first tile, if that has been computed."""
-    if job.scheduler is None:
-        job.run(journal, functools.partial(_run_stream, stitcher, first, job.progress), 1, 1)
-    else:
-        count = _regions(stitcher).shard_count
-        job.run(journal, functools.partial(_run_region, stitcher), count, 1, "regions")
-
-
-@dataclass(frozen=True)
-class _Unfinished:
-    """The shards that are left, of which there may be millions."""
-
-    log: ShardLog
-
-    def __contains__(self, shard: Any) -> bool:
-        return bool(self.log.left("", [shard]))
-
-
-def _run_stream(
-    stitcher: Stitcher, first: NDArray[Any] | None, progress: bool | None, _: int, log: ShardLog
-) -> None:
-    """The only task on one machine."""
-    grid, shards = stitcher.blend.grid, _Unfinished(log)
-    known = {} if first is None else {grid.nth(0): first}
-    # A last tile shifts onto cells of those before it, so in place it must be read first.
-    backward = _is_same(stitcher.target, stitcher.model.source)
-    tiles = functools.partial(stitcher.tiles_for, shards, backward=backward)
-
-    with progress_bar("tiles", len(grid), progress) as advance:
-
-        def results() -> Results:
-            fresh = stitcher.model.results(itertools.dropwhile(known.__contains__, tiles()))
-            for result in itertools.chain(known.items(), fresh):
-                yield result
-                advance(1)
-
-        if log.done(""):
-            advance(len(grid) - sum(1 for _ in tiles()))
-        stitcher.write(results(), shards, log)
-
-
-def _run_region(stitcher: Stitcher, region: int, log: ShardLog) -> None:
-    box = _regions(stitcher).shard_box(region)
-    if shards := set(log.left("", stitcher.target.geometry.shards_touched(box))):
-        stitcher.write(stitcher.model.results(stitcher.tiles_for(shards, box)), shards, log)
-
-
-def _regions(stitcher: Stitcher) -> Geometry:
-    """The target as if regions were its shards."""
-    geometry = stitcher.target.geometry
-    lengths = tuple(
-        axis.shard * ceil_div(1 if axis.size == 1 else _REGION_TILES * axis.size, axis.shard)
-        for axis in stitcher.blend.grid.axes
-    )
-    return Geometry(geometry.shape, geometry.shards, lengths)
-
-
-def output_array(
-    store: Store,
-    shape: Shape,
-    dtype: np.dtype[Any],
-    names: Names,
-    source_layout: tuple[Shape, Shape | None],
-    chunks: Chunks,
-    shards: Shards,
-    compressors: Compressors,
-) -> StoredArray:
-    """Nothing is stored yet. A sharded source's layout is kept unless the user gives another."""
-    if is_auto(chunks) and is_auto(shards) and source_layout[1]:
-        chunks, shards = source_layout
-    layout = choose_layout(shape, dtype, chunks, shards, names, store.storage)
-    stored = StoredArray(store, new_array(shape, dtype, *layout, compressors, None, names))
-    stored.coder(writing=True)  # Unknown codecs fail here, before anything is replaced.
-    return stored
+def _piece(number: int, values: NDArray[Any], placed: Placed, output: Output) -> Patch:
+    values = values.swapaxes(0, 1) if placed.swaps and values.ndim > 1 else values
+    try:
+        return output.blend.piece(placed.grid.numbered(number), values)
+    except ArgumentError as error:
+        raise ArgumentError(f"fn's result does not fit {placed.stored.store}. {error}") from error

@@ -5,7 +5,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -33,6 +33,7 @@ from shardwise.format.geometry import (
 )
 from shardwise.format.shard_index import ABSENT, empty_index
 from shardwise.kernel import thread_count
+from shardwise.threads import Background
 from shardwise.tiles.blending import Blend, Patch
 from shardwise.tiles.spill import Stash
 
@@ -213,8 +214,8 @@ class Assembler:
         self._blend = blend if blend and blend.mixes else None
         self._block, encoders, committers = _sizes(stored, memory // 2, bool(self._blend))
         self._stash = Stash(memory // 2)
-        self._encoders = _Background(encoders, _BACKLOG * encoders)
-        self._committers = _Background(committers, committers)
+        self._encoders = Background(encoders, _BACKLOG * encoders)
+        self._committers = Background(committers, committers)
         self._drafts: dict[int, _Draft] = {}
         self._complete: deque[_Draft] = deque()
         self._commits: dict[int, Future[None]] = {}
@@ -299,28 +300,6 @@ class Assembler:
             commit_shard(stored, number, produce, cover)
         for block in draft.blocks.values():
             block.forget()
-
-
-class _Background:
-    """Threads with a bounded queue. Once a task has failed, every call raises its error."""
-
-    def __init__(self, workers: int, backlog: int) -> None:
-        self._pool = ThreadPoolExecutor(workers, thread_name_prefix="shardwise")
-        self._tasks: deque[Future[None]] = deque()
-        self._backlog = backlog
-
-    def submit(self, task: Callable[[], None]) -> Future[None]:
-        self.wait(self._backlog - 1)
-        self._tasks.append(self._pool.submit(task))
-        return self._tasks[-1]
-
-    def wait(self, left: int = 0) -> None:
-        while len(self._tasks) > left or (self._tasks and self._tasks[0].done()):
-            self._tasks[0].result()
-            self._tasks.popleft()
-
-    def stop(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
 
 
 def _sizes(stored: StoredArray, memory: int, blending: bool) -> tuple[Shape, int, int]:

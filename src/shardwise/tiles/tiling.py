@@ -26,6 +26,7 @@ from shardwise.format.geometry import (
     unravel,
     whole_box,
 )
+from shardwise.format.selection import Indices
 from shardwise.opening import open_array
 
 # The most tiles in a job or a writer, which keeps a byte for each, and the most to hold in a list.
@@ -82,6 +83,11 @@ class AxisTiles:
         seam = number * self.stride + self.overlap // 2
         last = number == self.count - 1
         return slice(seam if number else 0, self.length if last else seam + self.stride)
+
+    def around(self, numbers: range) -> slice:
+        """The cells that these tiles hold."""
+        first, last = sorted((numbers[0], numbers[-1]))
+        return slice(self.start(first), min(self.length, self.start(last) + self.size))
 
     def touching(self, part: slice) -> range:
         """The tiles whose source holds a cell of `part`."""
@@ -140,6 +146,25 @@ class TileGrid:
         source = tuple(map(AxisTiles.source, self.axes, coords))
         return Tile(coords, source, tuple(map(AxisTiles.target, self.axes, coords)), self.shards)
 
+    def numbered(self, number: int) -> Tile:
+        """The tile at this place in C order, which unlike `nth` does not depend on shards."""
+        return self.at(unravel(number, self.counts))
+
+    def origins(self, numbers: Sequence[int]) -> Indices:
+        """The first cells of these `numbered` tiles."""
+        coords = (unravel(number, self.counts) for number in numbers)
+        return np.array([list(map(AxisTiles.start, self.axes, at)) for at in coords], np.int64)
+
+    def touching(self, starts: Indices, stops: Indices) -> tuple[Indices, Indices]:
+        """`AxisTiles.touching` for a box in each row: the first tiles, and those after the last."""
+        strides = np.subtract(self.tile, self.overlap)
+        last = np.maximum(0, np.subtract(self.shape, self.tile))
+        low, high = (
+            np.where(at > last, self.counts, np.maximum(0, -(-at // strides)))
+            for at in (starts - self.tile + 1, stops)
+        )
+        return low, high
+
     def nth(self, number: int) -> Tile:
         """The tile at this place in the order."""
         groups, step = [], len(self)
@@ -151,14 +176,24 @@ class TileGrid:
         within = unravel(number, [len(group) for group in groups])
         return self.at(tuple(group[n] for group, n in zip(groups, within, strict=True)))
 
-    def tiles(self, box: Box | None = None, *, backward: bool = False) -> Iterator[Tile]:
-        """In order, the tiles whose source holds a cell of `box`."""
+    def tiles(
+        self,
+        box: Box | None = None,
+        *,
+        backward: bool = False,
+        is_wanted: Callable[[Box], bool] | None = None,
+    ) -> Iterator[Tile]:
+        """In order, the tiles whose source holds a cell of `box`.
+
+        Those that start in one shard are passed over unless the box around them `is_wanted`.
+        """
         groups = [
             functools.partial(axis.groups, part, -1 if backward else 1)
             for axis, part in zip(self.axes, box or whole_box(self.shape), strict=True)
         ]
         for ranges in _product(groups):
-            yield from map(self.at, _product([numbers.__iter__ for numbers in ranges]))
+            if not is_wanted or is_wanted(tuple(map(AxisTiles.around, self.axes, ranges))):
+                yield from map(self.at, _product([numbers.__iter__ for numbers in ranges]))
 
     def inside(self, tile: Tile) -> Box:
         """The tile's source without its padding."""

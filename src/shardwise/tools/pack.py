@@ -15,7 +15,7 @@ from shardwise.errors import ArgumentError, ExistsError, ShardwiseError, StoreEr
 from shardwise.format import ome
 from shardwise.format.documents import METADATA_KEYS, V3_KEY, Document
 from shardwise.group import store_of
-from shardwise.jobs.file_target import FileTarget
+from shardwise.jobs.file_target import FileTarget, folder_and_name
 from shardwise.jobs.journal import Journal, Settings, digest
 from shardwise.jobs.runner import Job, progress_bar
 from shardwise.jobs.source import Source
@@ -28,7 +28,7 @@ from shardwise.nodes.documents import (
     publish_node,
     read_node,
 )
-from shardwise.stores import StorageOptions, check_no_nul, open_store
+from shardwise.stores import StorageOptions, check_no_nul
 from shardwise.stores.base import ANY_VERSION, Access, Conflict, Entry, Part, Store, Version
 from shardwise.stores.local.files import File, FileRange, part_length
 from shardwise.stores.local.store import LocalStore
@@ -86,8 +86,7 @@ class _ArchiveFile(FileTarget):
     ) -> None:
         if not is_archive_name(target):
             raise ArgumentError("The target must be a path or URL that ends in .ozx or .zip.")
-        above, slash, name = _location(target).rpartition("/")
-        folder = open_store(above or slash or ".", access, storage_options)
+        folder, name = folder_and_name(_location(target), access, storage_options)
         super().__init__(folder, name, overwrite, reads)
         if name.lower().endswith(".ozx"):
             if not is_ome:

@@ -13,11 +13,9 @@ from rich.table import Table
 
 from shardwise.cli.output import say, show
 from shardwise.errors import ArgumentError, ExistsError, NotFoundError, needs_extra
-from shardwise.text import printable
+from shardwise.text import printable, spreadsheet_text
 
 _TABLE_ROWS = 1000
-# A spreadsheet runs a cell that begins with one of these as a formula.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def deliverer(output: Path | None, overwrite: bool) -> Callable[[xr.DataArray, str], None]:
@@ -64,7 +62,7 @@ def _print(result: xr.DataArray, statistic: str) -> None:
 def _write_csv(path: Path, result: xr.DataArray, statistic: str) -> None:
     def as_cell(value: Any) -> Any:
         if isinstance(value, str):
-            return f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+            return spreadsheet_text(value)
         return "" if np.isnan(value) else value
 
     with path.open("w", newline="", encoding="utf-8") as file:

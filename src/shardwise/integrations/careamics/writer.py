@@ -13,16 +13,19 @@ from shardwise.array import Array, stored_of
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError
 from shardwise.format.documents import V3_KEY, dump_document
+from shardwise.format.metadata import parse_array
 from shardwise.jobs.journal import Rivals
 from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
 from shardwise.jobs.target import Target, check_apart
 from shardwise.layout.choose import Chunks, Shards
+from shardwise.nodes.documents import read_node
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access
 from shardwise.text import Size, parse_size
 from shardwise.tiles.images import InputImage, find_images
-from shardwise.tiles.map_tiles import output_array
+from shardwise.tiles.result_groups import ResultHierarchy
+from shardwise.tiles.targets import Storing
 from shardwise.tiles.writer import TileWriter
 
 
@@ -55,11 +58,11 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
         self._images = {image.location: image for image in self._source.images}
         self._store = open_store(target, Access(True, fsync, locking), storage_options)
         check_apart(self._store, self._source.dataset.places)
-        self._layout = chunks, shards
+        self._storing = Storing(chunks, shards, "auto")
         self._job = Job(parse_size(memory, "memory"), overwrite=overwrite)
         self._target: Target | None = None
         self._claim: ExitStack | None = None
-        self._outputs: dict[InputImage, StoredArray] = {}
+        self._results = ResultHierarchy(self._source)
         self._writers: dict[InputImage, TileWriter] = {}
         self._lacking: dict[InputImage, int] = {}  # In tiles.
         self._trainer: Any = None
@@ -128,14 +131,16 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
         axes = RestoredAxesTransform(
             region.axes, region.original_data_shape, region.target_axes, crop.shape, True
         )
-        if image not in self._outputs:
-            self._outputs[image] = self._output(image, region, axes)
+        if image not in self._results.arrays:
+            self._results.add(image, self._output(image, region, axes))
             self._lacking[image] = spec["total_tiles"]
             self._take_place()
         if not self._lacking[image]:
             raise ArgumentError(f"{image.location} was predicted twice. Make a new writer.")
         if image not in self._writers:
-            self._writers[image] = TileWriter(Array(self._outputs[image]), memory=self._job.memory)
+            self._writers[image] = TileWriter(
+                Array(self._results.arrays[image]), memory=self._job.memory
+            )
         box = axes.stitch_slices(spec["sample_idx"], spec["stitch_coords"], spec["crop_size"])
         self._writers[image][box] = axes.restore(crop)
         self._lacking[image] -= 1
@@ -145,27 +150,15 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
     def _output(
         self, image: InputImage, region: ImageRegionData, axes: RestoredAxesTransform
     ) -> StoredArray:
-        shape = axes.restored_array_shape
         names = dict(zip(region.axes, image.names or region.axes.lower(), strict=True))
-        if shape != image.array.shape or region.target_axes != region.axes:
-            self._check_axes(image, region)
         chunks, shards = (region.additional_metadata.get(key) for key in ("chunks", "shards"))
-        return output_array(
+        return self._storing.array(
             self._place().work.child(image.path),
-            shape,
+            axes.restored_array_shape,
             np.dtype(np.float32),
             [names.get(axis, axis.lower()) for axis in region.target_axes],
-            (chunks and axes.adjust_shape(chunks), shards and axes.adjust_shape(shards)),
-            *self._layout,
-            "auto",
+            (axes.adjust_shape(chunks), axes.adjust_shape(shards)) if shards else None,
         )
-
-    def _check_axes(self, image: InputImage, region: ImageRegionData) -> None:
-        if region.target_axes != region.axes and image.group is not None:
-            raise ArgumentError(
-                f"The OME metadata of {image.location} cannot describe a result with axes "
-                f"{region.target_axes}. Predict the array itself rather than its group."
-            )
 
     def _place(self) -> Target:
         self._target = self._target or Target(self._store, self._job, rivals=self._rivals)
@@ -183,15 +176,20 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
 
     def _publish(self) -> None:
         barrier = self._trainer.strategy.barrier if self._trainer else lambda: None
-        documents = {image.path: out.metadata.document for image, out in self._outputs.items()}
-        groups = self._source.result_groups()
+        work, arrays = self._place().work, self._results.arrays
         barrier()
-        if self._trainer and groups:  # Each process knows only the arrays that it had tiles of.
-            for path, document in documents.items():
-                self._place().work.child(path).put(V3_KEY, [dump_document(document)])
+        if self._trainer and self._source.dataset.groups:
+            # Each process knows only the arrays that it had tiles of.
+            for array in arrays.values():
+                array.store.put(V3_KEY, [dump_document(array.metadata.document)])
             barrier()
+            for image in set(self._source.images) - arrays.keys() if self._claim else ():
+                store = work.child(image.path)
+                self._results.add(
+                    image, StoredArray(store, parse_array(read_node(store), str(store)))
+                )
         if self._claim:
             with self._claim:
-                self._place().publish(groups | documents)
+                self._place().publish(self._results.documents())
             self._claim = None
         barrier()
