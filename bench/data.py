@@ -19,6 +19,8 @@ CODECS = {
     "default": [*_blosc("zstd", 1), {"name": "crc32c"}],
 }
 BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+# How tensorstore uses files. A workload has a process of its own, and may add to this.
+FILE_CONTEXT = {"file_io_sync": False}
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def pixels(shape, dtype="uint16", seed=0):
 def create(path, layout):
     """An empty array, which replaces whatever is at `path`."""
     spec = {"driver": "zarr3", "kvstore": f"file://{path}/", "metadata": layout.metadata}
-    context = tensorstore.Context({"file_io_sync": False})
+    context = tensorstore.Context(FILE_CONTEXT)
     return tensorstore.open(spec, create=True, delete_existing=True, context=context).result()
 
 
@@ -81,6 +83,27 @@ def store(path, layout):
     values = pixels(layout.shape, layout.dtype)
     create(path, layout).write(values).result()
     return values
+
+
+def repeated(path, layout, copies=1):
+    """Shards are hard links to the first few, so that any number fit in the page cache.
+
+    Returns the pixels of one.
+    """
+    shard, array = pixels(layout.shards, layout.dtype), create(path, layout)
+    grid = tuple(np.floor_divide(layout.shape, layout.shards).tolist())
+    first_row = np.tile(shard, copies := min(copies, grid[-1]))
+    array[tuple(map(slice, first_row.shape))].write(first_row).result()
+    for coords in np.ndindex(grid):
+        if not (file := path.joinpath("c", *map(str, coords))).exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.hardlink_to(path.joinpath("c", *"0" * (len(grid) - 1), str(coords[-1] % copies)))
+    return shard
+
+
+def repeated_cells(shard, box):
+    """What a box holds in an array that repeats `shard`."""
+    return shard[np.ix_(*(np.r_[part] % n for part, n in zip(box, shard.shape, strict=True)))]
 
 
 def random_origins(shape, crop, count, seed=1):

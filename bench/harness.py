@@ -39,6 +39,7 @@ class Workload:
     first: float
     goal: float
     trial: Callable  # Given a scratch folder, a context manager for the Trial.
+    slow_folder: bool  # Whether its process needs `bench.slow_folder`.
 
 
 @dataclass
@@ -56,11 +57,11 @@ class Result:
         return self.seconds[self.best_peer] / self.seconds[OURS]
 
 
-def workload(name, *, first, goal):
+def workload(name, *, first, goal, slow_folder=False):
     """Register a generator that takes a scratch folder, sets up, and yields a Trial."""
 
     def register(function):
-        WORKLOADS[name] = Workload(name, first, goal, contextmanager(function))
+        WORKLOADS[name] = Workload(name, first, goal, contextmanager(function), slow_folder)
         return function
 
     return register

@@ -9,6 +9,7 @@ import tensorstore
 import zarr
 import zarrista
 
+from bench.data import FILE_CONTEXT
 from bench.harness import Contender
 
 PIPELINES = {
@@ -16,6 +17,8 @@ PIPELINES = {
     "zarr-python fused": "zarr.core.codec_pipeline.FusedCodecPipeline",
     "zarrs": "zarrs.ZarrsCodecPipeline",
 }
+if not hasattr(zarr.core.codec_pipeline, "FusedCodecPipeline"):  # As on Python 3.11.
+    del PIPELINES["zarr-python fused"]
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -37,7 +40,7 @@ def open_zarrista(path):
 def open_tensorstore(location, *, cache=False, driver="zarr3"):
     """`location` is a path or a URL. With `cache`, 4 MB hold indexes, never checked again."""
     url = location if "://" in str(location) else f"file://{location}"
-    context = {"file_io_sync": False, "cache_pool": {"total_bytes_limit": 4_000_000 * cache}}
+    context = FILE_CONTEXT | {"cache_pool": {"total_bytes_limit": 4_000_000 * cache}}
     return tensorstore.open(
         {"driver": driver, "kvstore": f"{url}/"},
         context=tensorstore.Context(context),

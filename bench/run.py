@@ -3,18 +3,20 @@
 import argparse
 import importlib
 import multiprocessing
+import os
 import pkgutil
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
-from bench import scaling, workloads
+from bench import scaling, slow_folder, workloads
 from bench.harness import OURS, WORKLOADS, markdown_table, measure, milliseconds
 
 HEADER = ["Workload", "shardwise, ms", "Best peer", "Peer, ms", "Ratio", "First", "Goal"]
 HEADER += ["Limit, ms", "Peak MB (peer)"]
-AREAS = ["reads", "writes", "remote", "tiles", "conversion", "stats"]
+AREAS = ["reads", "writes", "file_server", "remote", "tiles", "conversion", "stats"]
 
 
 def load_workloads():
@@ -38,8 +40,11 @@ def run_scaling(name, folder):
 def isolated(function, name, *arguments):
     with (
         tempfile.TemporaryDirectory(prefix="shardwise-bench-") as folder,
+        mock.patch.dict(os.environ),
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
     ):
+        if name in WORKLOADS and WORKLOADS[name].slow_folder:
+            os.environ["LD_PRELOAD"] = slow_folder.build(folder)
         return process.submit(function, name, Path(folder), *arguments).result()
 
 

@@ -15,11 +15,11 @@ from bench.harness import OURS, Contender, Trial, workload
 SHAPE, CHUNKS, CHANNEL = (2, 4, 1024, 2048), (1, 1, 128, 256), (1, 4, 1024, 2048)
 
 
-def store_v2(folder, values, count):
+def store_v2(folder, values, count, chunks=CHUNKS):
     """Returns the names of `count` arrays, each with the values plus its number."""
     zarr.create_group(folder, zarr_format=2)
     compressor = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1}
-    metadata = {"shape": values.shape, "chunks": CHUNKS, "dtype": "<u2", "compressor": compressor}
+    metadata = {"shape": values.shape, "chunks": chunks, "dtype": "<u2", "compressor": compressor}
     for n in range(count):
         spec = {"driver": "zarr", "kvstore": f"file://{folder}/{n}/", "metadata": metadata}
         context = tensorstore.Context({"file_io_sync": False})

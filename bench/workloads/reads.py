@@ -1,11 +1,23 @@
 """Reads from a local folder."""
 
+import itertools
+
 import numpy as np
 from numpy.testing import assert_array_equal
 
 import shardwise as sw
 from bench import limit, peers
-from bench.data import IMAGES, PLANES, boxes_at, random_origins, store, volume
+from bench.data import (
+    IMAGES,
+    PLANES,
+    Layout,
+    boxes_at,
+    random_origins,
+    repeated,
+    repeated_cells,
+    store,
+    volume,
+)
 from bench.harness import OURS, Contender, Trial, workload
 
 CROP_2D, CROP_3D = (1, 5, 224, 224), (64, 64, 64)
@@ -93,3 +105,35 @@ def point(folder):
 def read_all(folder):
     layout = volume(64, "zstd")
     yield crops(folder, layout, layout.shape, 1)
+
+
+@workload("small-files", first=1, goal=1.5)
+def small_files(folder):
+    yield crops(folder, Layout((4096, 4096), (32, 32), None, "zstd"), (224, 224), 40)
+
+
+@workload("many-shards", first=0.5, goal=0.7)
+def many_shards(folder):
+    """The peer is our own read of a small array. Each call reads new crops."""
+    crop, contenders, last_origins = (32, 32, 32), {}, {}
+    for name, grid in {OURS: (10, 10, 20), "shardwise, 4 shards": (1, 2, 2)}.items():
+        layout = Layout(tuple(256 * n for n in grid), (8, 8, 8), (256,) * 3, "blosc-lz4")
+        shard = repeated(folder / name, layout)
+        array, seeds = sw.open(folder / name), itertools.count()
+
+        def draw(name=name, shape=layout.shape, seeds=seeds):
+            last_origins[name] = random_origins(shape, crop, 640, next(seeds))
+
+        def read(name=name, array=array):
+            return array.read_crops(last_origins[name], crop)
+
+        contenders[name] = Contender(read, draw)
+        for _ in range(15):
+            draw()
+            read()
+
+    def check(name, result):
+        expected = [repeated_cells(shard, box) for box in boxes_at(last_origins[name], crop)]
+        assert_array_equal(result, expected, name)
+
+    yield Trial(contenders, check)
