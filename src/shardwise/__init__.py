@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from shardwise.stats.query.open_stats import open_stats as open_stats
     from shardwise.streams.image_stream import ImageStream as ImageStream
     from shardwise.tiles.map_tiles import map_tiles as map_tiles
+    from shardwise.tiles.segment import segment as segment
     from shardwise.tiles.tiling import Tiling as Tiling
     from shardwise.tiles.writer import TileWriter as TileWriter
     from shardwise.tools.convert import convert as convert
@@ -58,6 +59,7 @@ _MODULES = {
     "open_stats": "stats.query.open_stats",
     "pack": "tools.pack",
     "plan_layout": "layout.report",
+    "segment": "tiles.segment",
     "to_dask": "integrations.dask",
     "verify": "tools.verify",
     "write_dataset": "integrations.xarray.write_dataset",

@@ -132,10 +132,12 @@ class Background:
         self._pool = ThreadPoolExecutor(workers, thread_name_prefix="shardwise")
         self._tasks: deque[Future[None]] = deque()
         self._backlog = backlog
+        # The pool does not wait for a thread whose start was interrupted by Ctrl-C.
+        self._running, self._is_stopped, self._idle = 0, False, threading.Condition()
 
     def submit(self, task: Callable[[], None]) -> Future[None]:
         self.wait(self._backlog - 1)
-        self._tasks.append(self._pool.submit(task))
+        self._tasks.append(self._pool.submit(self._run, task))
         return self._tasks[-1]
 
     def wait(self, left: int = 0) -> None:
@@ -144,7 +146,23 @@ class Background:
             self._tasks.popleft()
 
     def stop(self) -> None:
+        """Cancel the queued tasks, and wait for those that run."""
         self._pool.shutdown(cancel_futures=True)
+        with self._idle:
+            self._is_stopped = True
+            self._idle.wait_for(lambda: not self._running)
+
+    def _run(self, task: Callable[[], None]) -> None:
+        with self._idle:
+            if self._is_stopped:
+                raise CancelledError
+            self._running += 1
+        try:
+            task()
+        finally:
+            with self._idle:
+                self._running -= 1
+                self._idle.notify_all()
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

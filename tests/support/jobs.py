@@ -119,6 +119,16 @@ def _halved(values):
     return values.reshape(len(values) // 2, 2, -1, 2).mean(axis=(1, 3))
 
 
+def _objects(values):
+    """One object, whose cells depend on the values."""
+    return (values % 32 < 20).astype("u4")
+
+
+def _segment(scene, source, **arguments):
+    tile = (scene.layout["chunks"][0] * 2, scene.layout["shards"][1])
+    sw.segment(_objects, source, tile=tile, overlap=1, **arguments)
+
+
 ALL = "memory overwrite resume scheduler"
 
 JOBS = {
@@ -162,6 +172,20 @@ JOBS = {
         ),
         ALL,
         other_settings={"compressors": "gzip"},
+    ),
+    "segment": JobCase(
+        lambda s, **k: _segment(s, s.source, target=s.target, **k),
+        ALL,
+        expected=_objects,
+        other_settings={"match": 0.1},
+    ),
+    "segment to labels": JobCase(
+        lambda s, **k: _segment(s, s.image, labels="cells", table=f"{s.target}.csv", **k),
+        ALL,
+        lambda s: s.open(f"{s.image}/labels/cells")["0"][...],
+        _objects,
+        lambda s: sw.build_pyramid(s.image, levels=2, fsync=False, **s.options),
+        other_settings={"match": 0.1},
     ),
     "build_stats": JobCase(
         lambda s, **k: sw.build_stats(

@@ -63,8 +63,10 @@ class ResultAxes:
 
     def whole_shape(self, tile: Shape) -> Shape:
         """Of the array that such tiles make."""
-        axes = zip(tile, self.leaders(len(tile)), strict=True)
-        return tuple(n if a is None or self._is_free(a) else self.grid.shape[a] for n, a in axes)
+        axes, whole = zip(tile, self.leaders(len(tile)), strict=True), self.grid.shape
+        return tuple(
+            n if a is None or (self._is_free(a) and whole[a]) else whole[a] for n, a in axes
+        )
 
     def grid_of(
         self, shape: Shape, shards: Shape | None, leaders: Sequence[int | None] | None = None

@@ -78,7 +78,7 @@ class Storing:
         """A new array for a model's results."""
         image, axes, given = model.image, model.axes, model.image.names
         tile, dtype = form or (axes.grid.tile, image.array.dtype)
-        shape = axes.whole_shape(tile) if form else axes.grid.shape
+        shape = axes.whole_shape(tile)
         leaders, like, swaps = axes.leaders(len(shape)), None, False
         if None in leaders:
             given = given or (None,) * image.array.ndim

@@ -1,0 +1,62 @@
+"""Labels as runs of equal cells, on which joining, counting and renumbering cost little."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwise.format.selection import Indices
+
+# The most cells in a tile, so that a run's end and an object's number fit in 32 bits.
+MAX_CELLS = (1 << 32) - 1
+
+
+class Runs(NamedTuple):
+    """The cells of a box in C order. No run goes past the end of a row."""
+
+    stops: NDArray[np.uint32]
+    objects: NDArray[Any]
+
+    @classmethod
+    def of(cls, cells: NDArray[Any]) -> "Runs":
+        is_last = np.empty(cells.shape, bool)
+        np.not_equal(cells[..., 1:], cells[..., :-1], out=is_last[..., :-1])
+        is_last[..., -1:] = True
+        lasts = np.flatnonzero(is_last)
+        return cls((lasts + 1).astype(np.uint32), cells[np.unravel_index(lasts, cells.shape)])
+
+    @property
+    def lengths(self) -> Indices:
+        return np.asarray(np.diff(self.stops, prepend=0), np.int64)
+
+
+def renumbered(kept: Runs, faces: list[Runs]) -> tuple[int, int, list[Runs]]:
+    """Number a tile's objects from 1, those that keep a cell first. Also count those, and all."""
+    parts = [kept, *faces]
+    values = np.concatenate([np.zeros(1, kept.objects.dtype), *(runs.objects for runs in parts)])
+    distinct, places = np.unique(values, return_inverse=True)
+    is_outside = np.ones(len(distinct), bool)
+    is_outside[places[: 1 + len(kept.objects)]] = False
+    numbers = np.empty(len(distinct), np.uint32)
+    numbers[np.argsort(is_outside, kind="stable")] = np.arange(len(distinct))
+    objects = np.split(
+        numbers[places[1:]], np.cumsum([len(runs.objects) for runs in parts[:-1]] or [], dtype=int)
+    )
+    total = len(distinct) - 1
+    return total - int(is_outside.sum()), total, list(map(Runs, (r.stops for r in parts), objects))
+
+
+def matches(one: Runs, other: Runs, match: float) -> tuple[Indices, Indices]:
+    """The pairs of objects, in two labellings of a box, whose intersection over union is above."""
+    stops = np.union1d(one.stops, other.stops)
+    lengths = np.diff(stops, prepend=0)
+    ours, theirs = (runs.objects[runs.stops.searchsorted(stops)] for runs in (one, other))
+    both = (ours > 0) & (theirs > 0)
+    pairs, places = np.unique(
+        ours[both].astype(np.uint64) << 32 | theirs[both], return_inverse=True
+    )
+    first, second = (pairs >> 32).astype(np.int64), (pairs & 0xFFFFFFFF).astype(np.int64)
+    shared = np.bincount(places, lengths[both])
+    union = np.bincount(ours, lengths)[first] + np.bincount(theirs, lengths)[second] - shared
+    is_match = shared / union > match
+    return first[is_match], second[is_match]
