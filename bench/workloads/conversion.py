@@ -1,6 +1,7 @@
-"""A group of unsharded Zarr v2 arrays becomes sharded v3, without fsync."""
+"""A group of unsharded Zarr v2 arrays becomes sharded v3. Only `reshard` is synced."""
 
 import functools
+import os
 import shutil
 
 import numpy as np
@@ -108,3 +109,34 @@ def convert(folder):
 @workload("repack", first=2, goal=4)
 def repack(folder):
     yield convert_group(folder, CHUNKS)
+
+
+@workload("reshard", first=1, goal=1)
+def reshard(folder):
+    original, source, target = folder / "original", folder / "source", folder / "target"
+    values = pixels(SHAPE)
+    names = store_v2(original, values, 8)
+    settings = {"chunks": CHUNKS, "shards": CHANNEL, "compressors": "blosc-lz4", "progress": False}
+
+    def prepare():
+        for place in (source, target):
+            shutil.rmtree(place, ignore_errors=True)
+        shutil.copytree(original, source)
+        os.sync()
+
+    def in_place():
+        sw.reshard(source, **settings)
+        return source
+
+    def convert_and_verify():
+        sw.convert(source, target, **settings)
+        assert sw.verify(target, against=source).ok
+        return target
+
+    def check(name, result):
+        for n in names:
+            stored = peers.open_tensorstore(result / n).read().result()
+            assert np.array_equal(stored, values + int(n)), name
+
+    runs = {OURS: in_place, "convert and verify": convert_and_verify}
+    yield Trial({name: Contender(run, prepare) for name, run in runs.items()}, check)

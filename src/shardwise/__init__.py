@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from shardwise.tiles.writer import TileWriter as TileWriter
     from shardwise.tools.convert import convert as convert
     from shardwise.tools.pack import pack as pack
+    from shardwise.tools.reshard import reshard as reshard
     from shardwise.tools.verify import verify as verify
 
 # Each public name with its module, which is imported on first use to keep `import` quick.
@@ -60,6 +61,7 @@ _MODULES = {
     "pack": "tools.pack",
     "plan_layout": "layout.report",
     "segment": "tiles.segment",
+    "reshard": "tools.reshard",
     "to_dask": "integrations.dask",
     "verify": "tools.verify",
     "write_dataset": "integrations.xarray.write_dataset",

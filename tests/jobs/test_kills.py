@@ -45,8 +45,10 @@ def tree(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
 
 
-@pytest.mark.parametrize("replacing", [False, True], ids=["new", "replacing"])
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(
+    ("name", "replacing"),
+    [(name, False) for name in JOBS] + [(name, True) for name in JOBS if JOBS[name].has_target],
+)
 def test_in_a_folder(name, replacing, tmp_path, sized):
     job = JOBS[name]
 
@@ -74,7 +76,7 @@ def test_in_a_folder(name, replacing, tmp_path, sized):
     assert step > 2
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", [name for name in JOBS if JOBS[name].runs_in("s3")])
 def test_in_a_bucket(name, s3, monkeypatch):
     job, scene = JOBS[name], Scene(s3.url, s3).create()
     job.prepare(scene)

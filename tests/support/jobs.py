@@ -66,6 +66,7 @@ class JobCase:
     waits_on_files: bool = False
     other_settings: dict | None = None  # Arguments with which `resume` must be refused.
     local_only: bool = False
+    has_target: bool = True  # Without one, there is nothing that a second run could replace.
 
     def runs_in(self, place):
         if place == "cluster":
@@ -153,6 +154,13 @@ JOBS = {
         lambda s, **k: sw.convert(s.source, s.target, **s.layout, **k),
         ALL,
         other_settings={"compressors": "gzip"},
+    ),
+    "reshard": JobCase(
+        lambda s, fsync, **k: sw.reshard(s.path, compressors="zstd", **s.layout, **k),
+        "memory scheduler",
+        lambda s: s.source[...],
+        local_only=True,
+        has_target=False,
     ),
     "build_pyramid": JobCase(
         lambda s, **k: sw.build_pyramid(s.image, levels=3, **k),

@@ -16,6 +16,7 @@ _COMMANDS = (
     "info",
     "pack",
     "plan",
+    "reshard",
     "stats",
     "verify",
 )

@@ -27,15 +27,9 @@ def command(
     target: Annotated[
         str, typer.Argument(metavar="DST", help="A new folder or URL, or a .ozx or .zip file.")
     ],
-    chunks: Annotated[
-        str, typer.Option(metavar="SHAPE", help="The unit of reading, such as 1,64,64; or keep.")
-    ] = "auto",
-    shards: Annotated[
-        str, typer.Option(metavar="SHAPE", help="The cells in one file; or none.")
-    ] = "auto",
-    compressor: Annotated[
-        str, typer.Option(metavar="CODEC", help="Such as zstd:3 or blosc-lz4,crc32c; or keep.")
-    ] = "auto",
+    chunks: options.ChunksOption = "auto",
+    shards: options.ShardsOption = "auto",
+    compressor: options.CompressorOption = "auto",
     reads: options.ReadsOption = None,
     writes: options.WritesOption = None,
     max_files: options.MaxFilesOption = None,
@@ -53,7 +47,7 @@ def command(
     scheduler: options.Scheduler = None,
     resume: options.Resume = False,
     overwrite: options.Overwrite = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")] = False,
+    dry_run: options.DryRun = False,
     source_option: options.SourceOptions = None,
     target_option: options.TargetOptions = None,
 ) -> None:
@@ -67,13 +61,7 @@ def command(
     from shardwise.tools.convert import plan_conversion, with_pyramid
 
     start = time.monotonic()
-    layout = {
-        "chunks": _shape_or(chunks, "--chunks", {"auto": "auto", "keep": "keep"}),
-        "shards": _shape_or(shards, "--shards", {"auto": "auto", "none": None}),
-        "reads": options.parse_reads(reads),
-        "writes": options.parse_writes(writes),
-        "max_files": max_files,
-    }
+    layout = options.parse_layout(chunks, shards, reads, writes, max_files)
     pyramid = _parse_levels(levels), options.parse_shape(coarsen, "--coarsen")
     job = Job(parse_size(memory, "--memory"), scheduler, resume, overwrite)
     source = sources if len(sources) > 1 else sources[0]
@@ -91,11 +79,6 @@ def command(
         f"Wrote {conversion.target}: {pluralize(len(conversion.fills), 'array')} "
         f"in {format_timespan(time.monotonic() - start)}."
     )
-
-
-def _shape_or(text: str, option: str, words: dict[str, str | None]) -> Any:
-    word = text.strip().lower()
-    return words[word] if word in words else options.parse_shape(text, option)
 
 
 def _parse_levels(text: str | None) -> Any:
@@ -128,17 +111,11 @@ def _print_plan(conversion: "DatasetCopy") -> None:
 
 
 def _method(fill: "Fill") -> str:
+    from shardwise.copying.plan import describe_pass
+
     assert fill.route
-    if fill.copies_bytes:
-        return "copied without decoding"
     first, *later = fill.route.hops
-    if later:
+    if later and not fill.copies_bytes:
         size = format_size(first.copy.nbytes(first.copy.target.shape) * len(later))
         return f"rechunked in {1 + len(later)} passes, with up to {size} of temporary storage"
-    rereads = first.copy.rereads(first.block)
-    verb = "coarsened" if fill.parent else "encoded"
-    return (
-        f"{verb} in one pass"
-        if rereads < 1.05
-        else f"{verb} from {rereads:.1f} readings of the source"
-    )
+    return describe_pass(first, fill.copies_bytes, "coarsened" if fill.parent else "encoded")

@@ -14,6 +14,7 @@ Memory = Annotated[str, typer.Option(metavar="SIZE", help="The memory to use, su
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with an interrupted run.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier run wrote.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")]
 SourceOptions = Annotated[
     list[str] | None,
     typer.Option("--source-option", metavar="K=V", help="A storage option for the source's URL."),
@@ -52,6 +53,13 @@ def parse_storage_options(pairs: list[str] | None) -> dict[str, Any] | None:
     return options or None
 
 
+ChunksOption = Annotated[
+    str, typer.Option(metavar="SHAPE", help="The unit of reading, such as 1,64,64; or keep.")
+]
+ShardsOption = Annotated[str, typer.Option(metavar="SHAPE", help="The cells in one file; or none.")]
+CompressorOption = Annotated[
+    str, typer.Option(metavar="CODEC", help="Such as zstd:3 or blosc-lz4,crc32c; or keep.")
+]
 ReadsOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -128,6 +136,24 @@ def _listed(text: str) -> list[str]:
 
 def _bare(text: str) -> str:
     return text.strip().strip("'\"")
+
+
+def parse_layout(
+    chunks: str, shards: str, reads: list[str] | None, writes: str | None, max_files: int | None
+) -> dict[str, Any]:
+    """The flags that choose a layout, as arguments of `convert` and `reshard`."""
+    return {
+        "chunks": _shape_or(chunks, "--chunks", {"auto": "auto", "keep": "keep"}),
+        "shards": _shape_or(shards, "--shards", {"auto": "auto", "none": None}),
+        "reads": parse_reads(reads),
+        "writes": parse_writes(writes),
+        "max_files": max_files,
+    }
+
+
+def _shape_or(text: str, option: str, words: dict[str, str | None]) -> Any:
+    word = text.strip().lower()
+    return words[word] if word in words else parse_shape(text, option)
 
 
 def parse_reads(texts: list[str] | None) -> list[tuple[PerAxis | str, float]] | None:

@@ -31,6 +31,7 @@ class Copy:
     held_per_byte: int = 1  # What reading a block holds, for each of the block's bytes.
     comfortable_bytes: int = 1 << 20  # A larger block than this must save rereading.
     fixed_bytes: int = 0  # What a task holds whatever its block, such as parts of an upload.
+    is_in_place: bool = False  # A task's shards need room, so it spans at most one source chunk.
 
     def nbytes(self, block: Shape) -> int:
         return self.itemsize * math.prod(map(min, block, self.target.shape))
@@ -81,8 +82,9 @@ def choose_block(copy: Copy, memory: int, workers: int) -> Shape | None:
     part = _grown(copy, chunks, shards, memory, workers)
     if copy.memory(shards, workers) > memory or copy.rereads(part) < 1.1:
         return part
-    everything = tuple(map(round_up, copy.target.shape, shards))
-    several = _grown(copy, shards, everything, memory, workers)
+    most = copy.target.shape
+    most = tuple(map(min, most, copy.source_chunks)) if copy.is_in_place else most
+    several = _grown(copy, shards, tuple(map(round_up, most, shards)), memory, workers)
     return several if copy.rereads(several) < 0.9 * copy.rereads(part) else part
 
 

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from shardwise.copying.any_array import StoredCells, stored_behind
 from shardwise.copying.dataset import ArrayNode, Dataset
@@ -31,11 +31,11 @@ from shardwise.jobs.runner import Job
 from shardwise.jobs.shard_log import ShardLog
 from shardwise.jobs.source import Source
 from shardwise.layout.choose import Layout
-from shardwise.nodes.consolidated import with_catalog
+from shardwise.nodes.consolidated import Catalog, with_catalog
 from shardwise.stores.base import ANY_VERSION, Store, clean_path
 from shardwise.stores.local.store import LocalStore
 from shardwise.stores.strays import is_stray
-from shardwise.threads import run_all
+from shardwise.threads import map_all
 
 _FILE_WORKERS = 8
 _NAMED_FILES = 10
@@ -63,7 +63,6 @@ class DatasetCopy:
     job: Job
     fills: dict[str, Fill]
     layouts: dict[str, Layout]
-    groups: dict[str, Document]
 
     def write(self, label: str = "") -> None:
         """Claim the target, fill it and publish it. With a `label`, a bar shows the progress."""
@@ -87,20 +86,7 @@ class DatasetCopy:
             self.job.run(journal, carry, len(files), _FILE_WORKERS, label and "Other files")
 
     def documents(self) -> dict[str, Document]:
-        groups = self.groups
-        documents = groups | {path: f.target.metadata.document for path, f in self.fills.items()}
-        # xarray warns without consolidated metadata. Imaging tools add labels without renewing it.
-        is_named = all(
-            node.dimension_names or not node.cells.shape for node in self.dataset.arrays.values()
-        )
-        if (
-            "" in groups
-            and is_named
-            and not any(has_keys(g["attributes"]) for g in groups.values())
-        ):
-            members = {path: document for path, document in documents.items() if path}
-            documents[""] = with_catalog(documents[""], members)
-        return documents
+        return new_documents(self.dataset, {path: fill.target for path, fill in self.fills.items()})
 
     def _depth(self, path: str) -> int:
         """How many arrays must be written before this one can be derived."""
@@ -134,6 +120,49 @@ class DatasetCopy:
         return sources + [Source.of_file(*file) for _, file in sorted(self.dataset.files.items())]
 
 
+class NewArrays(NamedTuple):
+    """What a dataset's arrays will be, by their paths. Derived ones come last."""
+
+    arrays: dict[str, StoredArray]
+    layouts: dict[str, Layout]
+    text_nbytes: dict[str, int]
+
+
+def plan_arrays(
+    dataset: Dataset, root: Store, compressors: Compressors, **layout: Any
+) -> NewArrays:
+    """`layout` holds arguments of `plan_dataset`."""
+    text = {path: text_nbytes(node.cells) for path, node in dataset.arrays.items()}
+    layouts = plan_dataset(dataset, storage=root.storage, text_nbytes=text, **layout)
+
+    def new(path: str, node: ArrayNode) -> StoredArray:
+        return _new_array(root.child(path), node, layouts[path], compressors)
+
+    paths = sorted(dataset.arrays)
+    made = map_all(lambda path: new(path, dataset.arrays[path]), paths, root.concurrency)
+    arrays = dict(zip(paths, made, strict=True))
+    for path, derived in dataset.derived.items():
+        parent = arrays[derived.parent]
+        cells, like = derived.derive(StoredCells(parent)), parent.metadata
+        node = ArrayNode(cells, like.fill[()], like.dimension_names, derived.attributes)
+        arrays[path] = new(path, node)
+    return NewArrays(arrays, layouts, text)
+
+
+def new_documents(
+    dataset: Dataset, arrays: Mapping[str, StoredArray], bystanders: Catalog | None = None
+) -> dict[str, Document]:
+    """Of each node. Consolidated metadata also lists the `bystanders`, which are there already."""
+    documents = {path: group_document(attributes) for path, attributes in dataset.groups.items()}
+    documents |= {path: array.metadata.document for path, array in arrays.items()}
+    # xarray warns without consolidated metadata. Imaging tools add labels without renewing it.
+    is_named = all(node.dimension_names or not node.cells.shape for node in dataset.arrays.values())
+    if "" in dataset.groups and is_named and not any(map(has_keys, dataset.groups.values())):
+        members = {path: document for path, document in documents.items() if path}
+        documents[""] = with_catalog(documents[""], members | (bystanders or {}))
+    return documents
+
+
 def plan_copy(
     dataset: Dataset,
     target: Destination,
@@ -149,27 +178,20 @@ def plan_copy(
     """
     groups = {path: group_document(attributes) for path, attributes in dataset.groups.items()}
     dump_document(groups.get("", {}))  # One that is too large must fail before the work.
-    text = {path: text_nbytes(node.cells) for path, node in dataset.arrays.items()}
-    layouts = plan_dataset(dataset, storage=target.work.storage, text_nbytes=text, **layout)
-    fills: dict[str, Fill] = {}
+    arrays, layouts, text = plan_arrays(dataset, target.work, compressors, **layout)
 
-    def plan(path: str, node: ArrayNode, parent: StoredArray | None = None) -> None:
-        array = _new_array(target.work.child(path), node, layouts[path], compressors)
-        fills[path] = plan_fill(
-            array, node.cells, job, parent, text_nbytes=text.get(path, 0), elastic=elastic
-        )
+    def plan(path: str) -> Fill:
+        if derived := dataset.derived.get(path):
+            parent = arrays[derived.parent]
+            cells = derived.derive(StoredCells(parent))
+            return plan_fill(arrays[path], cells, job, parent, elastic=elastic)
+        cells = dataset.arrays[path].cells
+        return plan_fill(arrays[path], cells, job, text_nbytes=text[path], elastic=elastic)
 
     # Most of the time goes into listing the sources.
-    run_all(lambda path: plan(path, dataset.arrays[path]), dataset.arrays, _FILE_WORKERS)
-    fills = dict(sorted(fills.items()))
-    for path, derived in dataset.derived.items():
-        parent = fills[derived.parent].target
-        cells, like = derived.derive(StoredCells(parent)), parent.metadata
-        plan(
-            path, ArrayNode(cells, like.fill[()], like.dimension_names, derived.attributes), parent
-        )
+    fills = dict(zip(arrays, map_all(plan, list(arrays), _FILE_WORKERS), strict=True))
     _warn_of_leftovers(dataset, fills)
-    return DatasetCopy(dataset, target, job, fills, layouts, groups)
+    return DatasetCopy(dataset, target, job, fills, layouts)
 
 
 def _warn_of_leftovers(dataset: Dataset, fills: dict[str, Fill]) -> None:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,23 +62,33 @@ class Pass:
         return range(math.prod(grid_shape(shape, self.task)))
 
     def write(self, number: int, log: ShardLog) -> None:
+        shards = self.target.geometry.shards_touched(box := self.box(number))
+        self.write_shards(box, log.pending(self.name, shards, self.source))
+
+    def box(self, number: int) -> Box:
+        shape, task = self.target.geometry.shape, self.task
+        return intersect(
+            block_box(unravel(number, grid_shape(shape, task)), task), whole_box(shape)
+        )
+
+    def write_shards(self, box: Box, shards: Iterable[int]) -> None:
+        """Some shards of the task that owns `box`."""
         geometry, task, block = self.target.geometry, self.task, self.hop.block
-        box = block_box(unravel(number, grid_shape(geometry.shape, task)), task)
-        box = intersect(box, whole_box(geometry.shape))
         values = None
-        for shard in log.pending(self.name, geometry.shards_touched(box), self.source):
+        _keep_freed_buffers()
+        for shard in shards:
             if self.occupancy and self.copies_bytes:
                 nbytes = math.prod(block) * self.target.metadata.dtype.itemsize
                 repack_shard(self.occupancy, self.target, shard, nbytes)
             elif task == geometry.shards:
                 held = self.occupancy
                 blocks = held.blocks(box, geometry.shape, block) if held else block
-                copy_shard(self.target, shard, self._read, blocks, Cover.ALL)
+                copy_shard(self.target, shard, self.read, blocks, Cover.ALL)
             else:
-                values = self._read(box) if values is None else values
+                values = self.read(box) if values is None else values
                 copy_shard(self.target, shard, _parts_of(values, box), geometry.shards, Cover.ALL)
 
-    def _read(self, box: Box) -> Any:
+    def read(self, box: Box) -> Any:
         source = stored_behind(self.cells)
         if source and not self.hop.copy.in_parallel and not _has_small_chunks(source):
             return _read_chunk_by_chunk(source, box)
@@ -96,7 +106,6 @@ class PassTasks:
         return self._starts[-1]
 
     def __call__(self, task: int, log: ShardLog) -> None:
-        _keep_freed_buffers()
         at = bisect_right(self._starts, task) - 1
         self._passes[at].write(int(self._numbers[at][task - self._starts[at]]), log)
 

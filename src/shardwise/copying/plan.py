@@ -15,7 +15,7 @@ from shardwise.copying.dataset import Cells, Dataset
 from shardwise.copying.from_dask import suits_dask
 from shardwise.copying.raw_chunks import same_chunks
 from shardwise.copying.sparse import Occupancy
-from shardwise.copying.staging import Route, choose_route
+from shardwise.copying.staging import Hop, Route, choose_route
 from shardwise.copying.text_size import STRING_BYTES, layout_dtype
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import shard_workers
@@ -36,6 +36,8 @@ from shardwise.text import counted, first_of, format_size, printable, text_table
 _UPLOAD_BYTES = 112 << 20
 # Derived cells read their parent in pieces of this size.
 _PARENT_BYTES = 8 << 20
+# Both sides' values, and the masks that comparing them takes.
+COMPARED_PER_BYTE = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,8 +88,24 @@ def plan_fill(
     if not cells.shape:
         return Fill(target, cells, route, source=Source.of_array(source))
     occupancy = Occupancy.of(source)
-    is_sparse = _absent_means_same(source, target)
+    is_sparse = absent_means_same(source, target)
     return Fill(target, cells, route, occupancy if is_sparse else None, source=occupancy.origin)
+
+
+def plan_checked_pass(target: StoredArray, cells: Cells, job: Job, text_nbytes: int) -> Route:
+    """A route without temporary arrays, whose blocks leave room to compare them afterwards."""
+    copy = _costs(target, cells, None, text_nbytes)
+    copy = replace(copy, held_per_byte=COMPARED_PER_BYTE, is_in_place=True)
+    route = choose_route(copy, job.memory, _most_workers(target, cells, job), 1)
+    return route or _plan_route(target, copy, job.memory, 1, elastic=False)  # This refuses.
+
+
+def describe_pass(hop: Hop, copies_bytes: bool, verb: str) -> str:
+    if copies_bytes:
+        return "copied without decoding"
+    if (rereads := hop.copy.rereads(hop.block)) < 1.05:
+        return f"{verb} in one pass"
+    return f"{verb} from {rereads:.1f} readings of the source"
 
 
 def _costs(target: StoredArray, cells: Cells, parent: StoredArray | None, text_nbytes: int) -> Copy:
@@ -145,7 +163,7 @@ def _comfortable_bytes(cells: Cells) -> int:
     return 2 << 20 if source.store.has_files else 64 << 20
 
 
-def _absent_means_same(source: StoredArray, target: StoredArray) -> bool:
+def absent_means_same(source: StoredArray, target: StoredArray) -> bool:
     theirs, ours = source.metadata.fill, target.metadata.fill
     if theirs.dtype != ours.dtype:
         return {theirs.dtype.kind, ours.dtype.kind} <= set("biuf") and theirs.item() == ours.item()

@@ -38,18 +38,18 @@ class Route(NamedTuple):
 
 
 @functools.lru_cache(256)
-def choose_route(copy: Copy, memory: int, workers: int) -> Route | None:
+def choose_route(copy: Copy, memory: int, workers: int, passes: int = _MAX_PASSES) -> Route | None:
     """Fewer tasks and threads work at once if that leaves room for better blocks.
 
     None if nothing fits.
     """
-    routes = [route := _route(copy, memory, workers, _MAX_PASSES)]
+    routes = [route := _route(copy, memory, workers, passes)]
     if route and route.cost <= 1.01 + 1 / workers:
         return route
     if copy.in_parallel and copy.itemsize * math.prod(copy.source_chunks) > _TEMPORARY_CHUNK_BYTES:
-        routes.append(_route(replace(copy, in_parallel=False), memory, workers, _MAX_PASSES))
+        routes.append(_route(replace(copy, in_parallel=False), memory, workers, passes))
     if workers > 1:
-        routes.append(choose_route(copy, memory, workers // 2))
+        routes.append(choose_route(copy, memory, workers // 2, passes))
     return min(filter(None, routes), key=lambda route: route.cost, default=None)
 
 

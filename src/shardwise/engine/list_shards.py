@@ -74,6 +74,11 @@ def list_array(source: StoredArray, on_fault: OnFault = _raise) -> Listing:
     return Listing(numbers[order], sizes[order], stamps[order], others)
 
 
+def current_stamps(store: LocalStore, keys: list[str]) -> NDArray[np.uint64]:
+    """What a listing of the folder would give for these files now."""
+    return _stamps(_stat_all(store, keys)) if keys else np.zeros(0, np.uint64)
+
+
 def entry_stamp(entry: Entry) -> int:
     """A value's stamp in any listing but a folder's: 0 if the store has none, and never 1."""
     if not entry.stamp:
@@ -135,7 +140,11 @@ def _folder_pages(store: LocalStore, metadata: ArrayMetadata, on_fault: OnFault)
                 if metadata.shard_number(first_below) is not None:
                     refuse(key, ": a file lies in the place of a folder of shards")
             facts = facts[is_kept]
-            yield _Keys(files, facts[:, 1], facts[:, 2:].sum(axis=1).astype(np.uint64))
+            yield _Keys(files, facts[:, 1], _stamps(facts))
+
+
+def _stamps(facts: Indices) -> NDArray[np.uint64]:
+    return np.asarray(facts[:, 2:].sum(axis=1).astype(np.uint64))
 
 
 def _stat_all(store: LocalStore, keys: list[str]) -> Indices:

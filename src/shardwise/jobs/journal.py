@@ -21,7 +21,7 @@ from shardwise.jobs import holder as holders
 from shardwise.jobs.holder import LIVE_RUNS, Holder, in_use, parse_record
 from shardwise.jobs.shard_log import Ranges, ShardLog
 from shardwise.jobs.source import Source
-from shardwise.nodes.documents import JOURNAL_KEY
+from shardwise.nodes.documents import JOURNAL_KEY, RESHARD_NOTE, is_resharding, resharding_advice
 from shardwise.stores.base import Commit, Store, Version
 from shardwise.stores.local.locks import is_locked
 from shardwise.stores.local.store import LocalStore
@@ -70,6 +70,8 @@ class Journal:
             if self._owns and isinstance(self.store, LocalStore):
                 self._lock(self.store, stack)
             self.earlier, self._version = _read(self.store, self.key)
+            if is_resharding(self.earlier) and RESHARD_NOTE not in self.notes:
+                raise ExistsError(resharding_advice(self.store))
             if (holder := Holder.of(self.earlier or {})) and self._is_lease:
                 _refuse_living(self.store, self._file, holder)
             if holder and (self._owns or not holder.seems_alive()):

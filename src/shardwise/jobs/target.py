@@ -20,7 +20,13 @@ from shardwise.format.documents import NODE_KEYS, V3_KEY, Document, dump_documen
 from shardwise.jobs.journal import Journal, Rivals, Settings, check_idle
 from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
-from shardwise.nodes.documents import JOURNAL_KEY, is_unfinished, publish_node, withdraw_node
+from shardwise.nodes.documents import (
+    JOURNAL_KEY,
+    is_unfinished,
+    publish_node,
+    resharding_advice,
+    withdraw_node,
+)
 from shardwise.stores.base import Store
 from shardwise.stores.local.store import LocalStore
 from shardwise.stores.local.trees import can_move, move_tree, remove_tree
@@ -204,6 +210,8 @@ def folder_beside(place: Store) -> Store:
 
 
 def unfinished_job(store: Store, job: Job) -> ExistsError:
+    if warning := resharding_advice(store):
+        return ExistsError(warning)
     advice = "Go on with resume, or start" if job.resume is False else "Start"
     return ExistsError(f"{store} holds an unfinished job. {advice} again with overwrite.")
 

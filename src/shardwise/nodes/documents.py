@@ -10,7 +10,7 @@ import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from shardwise.errors import ExistsError, MetadataError, NotFoundError, ReadOnlyError, StoreError
 from shardwise.format.documents import (
@@ -41,6 +41,7 @@ from shardwise.threads import map_all
 
 # While this is in a folder, a job or an overwrite there has not finished.
 JOURNAL_KEY = ".shardwise-job.json"
+RESHARD_NOTE = "reshard"
 # The journals that name one of these among their settings lie in a node that can be opened.
 STREAM, APPEND = "stream", "append_dim"
 
@@ -137,7 +138,25 @@ def check_no_append(store: Store) -> None:
             )
 
 
+def is_resharding(journal: Document | None) -> bool:
+    """Whether this is the record of a job that no other may replace, since it holds the data."""
+    return isinstance(notes := (journal or {}).get("notes"), dict) and RESHARD_NOTE in notes
+
+
+def resharding_advice(store: Store) -> str | None:
+    """What to say in place of the usual advice to overwrite, if `store` is being resharded."""
+    with suppress(MetadataError):
+        if (found := read_document(store, JOURNAL_KEY)) and is_resharding(found[0]):
+            return (
+                f"{store} is being resharded, and that has not finished. If it was interrupted, "
+                "run the same `shardwise reshard` again. Delete nothing in this folder."
+            )
+    return None
+
+
 def unfinished_error(store: Store) -> NotFoundError:
+    if advice := resharding_advice(store):
+        return NotFoundError(advice)
     return NotFoundError(f"{store} is unfinished. Run its job again with resume or overwrite.")
 
 

@@ -39,7 +39,7 @@ from shardwise.stores.base import Store, clean_path
 from shardwise.stores.strays import REPLACEMENT_SUFFIX, is_stray
 from shardwise.threads import map_all
 
-_CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
+CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
 
 
 class Node(NamedTuple):
@@ -230,7 +230,7 @@ def _look_into_array(
         yield Fault(path, Flaw.SEPARATOR)
         document = document | {"dimension_separator": separator}
     yield Node(path, store, document)
-    for name in itertools.filterfalse(_CHUNK_NAME.fullmatch, names):
+    for name in itertools.filterfalse(CHUNK_NAME.fullmatch, names):
         if is_stray(name) or store.stat(name):
             yield LooseFile(join(path, name), store, name)
         else:
@@ -245,14 +245,14 @@ def _unsaid_separator(store: Store, array: Document, names: list[str]) -> str | 
         return None
     if not store.can_list:
         return "/" if not said and store.stat("/".join("0" * len(shape))) else None
-    used = {"." if "." in name else "/" for name in filter(_CHUNK_NAME.fullmatch, names)}
+    used = {"." if "." in name else "/" for name in filter(CHUNK_NAME.fullmatch, names)}
     return used.pop() if len(used) == 1 and (said or ".") not in used else None
 
 
 def _leads_to_chunks(folder: Store, names: list[str]) -> bool:
     """Whether names as in `c/0/1`, `0/1` or `0.1` lead to a file, and through no node."""
     for _ in range(MAX_RANK + 1):
-        name = min(filter(_CHUNK_NAME.fullmatch, names), default=None)
+        name = min(filter(CHUNK_NAME.fullmatch, names), default=None)
         if name is None or any(key in names for key in NODE_KEYS):
             break
         if folder.stat(name):

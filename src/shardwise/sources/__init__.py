@@ -145,17 +145,24 @@ def _is_local(source: Any) -> bool:
 T = TypeVar("T")
 
 
+def statistics_in(dataset: Dataset) -> list[str]:
+    """The paths of the groups of statistics. One that is itself the source does not count."""
+    return [path for path, attributes in dataset.groups.items() if path and KEY in attributes]
+
+
 def without_statistics(dataset: Dataset) -> Dataset:
-    """A group of statistics that is itself the source stays."""
-    found = [path for path, attributes in dataset.groups.items() if path and KEY in attributes]
-    if not found:
+    if not (found := statistics_in(dataset)):
         return dataset
     warnings.warn(
         "Statistics belong to one layout, so a conversion leaves out those in "
         f"{', '.join(found)}. Build them for the new arrays with `shardwise stats build`.",
         stacklevel=3,
     )
-    folders = set(found)
+    return without_nodes(dataset, found)
+
+
+def without_nodes(dataset: Dataset, paths: Sequence[str]) -> Dataset:
+    folders = set(paths)
 
     def outside(nodes: dict[str, T]) -> dict[str, T]:
         return {path: node for path, node in nodes.items() if folders.isdisjoint(steps_to(path))}

@@ -22,6 +22,13 @@ def files_below(root: str, workers: int) -> Iterator[tuple[str, os.stat_result]]
         yield from _statuses(page, workers)
 
 
+def tree_below(root: str, workers: int, folders: list[str]) -> Iterator[_Listed]:
+    """Yield the files and links, which are not followed. Then add the keys of the `folders`."""
+    seen: list[_Folder] = []
+    yield from _walk(root, workers, seen, follow_links=False)
+    folders += (key.rstrip("/") for key, _ in seen)
+
+
 def empty_folder(root: str, keep: tuple[str, ...], workers: int) -> None:
     """Delete everything but the files `keep`. What links lead to stays."""
     folders: list[_Folder] = []

@@ -264,6 +264,26 @@ class LocalStore(Store):
         with self._reporting("delete", ""):
             empty_folder(self.root, keep, self.concurrency)
 
+    def unlink(self, key: str) -> None:
+        """Delete a file or a link, if it is there. This takes no lock, and is not synced."""
+        try:
+            os.unlink(f"{self.root}/{key}")
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise self._failure("delete", key, error) from error
+
+    def rename(self, key: str, new_key: str) -> None:
+        """Move a file or a folder. This takes no lock, and is not synced."""
+        with self._reporting("move", key):
+            self._make_folder(os.path.dirname(new := f"{self.root}/{new_key}"))
+            os.rename(f"{self.root}/{key}", new)
+
+    def sync(self) -> None:
+        """Make the names at the top outlast a crash of the machine."""
+        with self._reporting("sync", ""):
+            self._sync_folder(self.root)
+
     def _make_folder(self, folder: str) -> None:
         if not os.path.isdir(folder):
             self._make_folder(os.path.dirname(folder))

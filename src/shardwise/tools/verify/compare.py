@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from shardwise.array import Array, stored_of
 from shardwise.copying.block_size import Copy, choose_block
 from shardwise.copying.dataset import Cells
+from shardwise.copying.plan import COMPARED_PER_BYTE
 from shardwise.copying.sparse import Occupancy
 from shardwise.format.dtypes import storable_dtype
 from shardwise.format.geometry import Shape, block_box, grid_shape, intersect, unravel, whole_box
@@ -21,8 +22,6 @@ from shardwise.threads import run_all
 from shardwise.tools.verify.report import Finding
 
 _MEMORY = 512 << 20
-# Both sides' values, and the masks that comparing them takes.
-_HELD_PER_BYTE = 4
 # Fewer blocks than this are all compared, without asking which hold anything.
 _FEW_BLOCKS = 16
 _PIECE_BYTES = 2 << 20
@@ -38,7 +37,7 @@ def compare_arrays(pairs: Mapping[str, tuple[Array, Cells]]) -> list[Finding]:
 
     # Large arrays share their blocks among the threads. Small ones would wait one by one.
     workers = max((stored_of(ours).store.concurrency for ours, _ in pairs.values()), default=1)
-    limit = _MEMORY // (_HELD_PER_BYTE * workers)
+    limit = _MEMORY // (COMPARED_PER_BYTE * workers)
     small = {path for path, pair in pairs.items() if max(map(_held_bytes, pair)) <= limit}
     with progress_bar("Comparing", len(pairs), None) as advance:
         run_all(compare, small, workers)
@@ -77,7 +76,7 @@ def _difference(ours: Array, source: Cells) -> str | None:
         nonlocal count, first
         box = intersect(block_box(unravel(int(number), grid), block), whole_box(ours.shape))
         found, expected = (np.asarray(cells[box], ours.dtype) for cells in (ours, source))
-        if (unequal := _unequal(found, expected)).any():
+        if (unequal := unequal_cells(found, expected)).any():
             at = unravel(int(unequal.argmax()), unequal.shape)
             cell = tuple(part.start + n for part, n in zip(box, at, strict=True))
             with counting:
@@ -100,7 +99,7 @@ def _plan(ours: Array, source: Cells) -> tuple[Shape, int]:
         tuple(source.chunks),
         ours.dtype.itemsize,
         threads,
-        held_per_byte=_HELD_PER_BYTE,
+        held_per_byte=COMPARED_PER_BYTE,
     )
     for workers in (max(threads, min(8, stored.store.concurrency)), 1):
         block = choose_block(copy, _MEMORY, workers)
@@ -115,7 +114,7 @@ def _blocks_worth_comparing(ours: Array, source: Cells, block: Shape) -> Sequenc
     if len(everything) < _FEW_BLOCKS or not isinstance(source, Array):
         return everything
     sides = [stored_of(ours), stored_of(source)]
-    if _unequal(*(side.metadata.fill for side in sides)) or not all(
+    if unequal_cells(*(side.metadata.fill for side in sides)) or not all(
         s.store.can_list for s in sides
     ):
         return everything
@@ -125,13 +124,13 @@ def _blocks_worth_comparing(ours: Array, source: Cells, block: Shape) -> Sequenc
     return [int(number) for number in np.union1d(*held)]
 
 
-def _unequal(one: NDArray[Any], other: NDArray[Any]) -> NDArray[np.bool_]:
+def unequal_cells(one: NDArray[Any], other: NDArray[Any]) -> NDArray[np.bool_]:
     """NaN equals NaN, and NaT equals NaT, in each part of a complex or structured value."""
     if one.dtype.names:
-        fields = (_unequal(one[name], other[name]) for name in one.dtype.names)
+        fields = (unequal_cells(one[name], other[name]) for name in one.dtype.names)
         return np.asarray(np.any([f.reshape(*one.shape, -1).any(axis=-1) for f in fields], axis=0))
     if one.dtype.kind == "c":
-        return np.asarray(_unequal(one.real, other.real) | _unequal(one.imag, other.imag))
+        return np.asarray(unequal_cells(one.real, other.real) | unequal_cells(one.imag, other.imag))
     unequal = np.asarray(one != other)
     if one.dtype.kind in "fmM" and unequal.any():
         unequal &= (one == one) | (other == other)

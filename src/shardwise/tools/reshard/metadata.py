@@ -1,0 +1,127 @@
+"""The first and the last stage: withdraw the old metadata, and publish the new."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from shardwise.engine.list_shards import list_array
+from shardwise.errors import StoreError
+from shardwise.format import documents
+from shardwise.format.documents import V3_KEY, Document, is_array
+from shardwise.format.metadata import parse_array
+from shardwise.jobs.target import write_members
+from shardwise.nodes.documents import JOURNAL_KEY, find_node, publish_node, withdraw_node
+from shardwise.nodes.walk import CHUNK_NAME
+from shardwise.stores.local.folders import tree_below
+from shardwise.stores.local.store import LocalStore
+from shardwise.stores.strays import is_temporary
+from shardwise.threads import map_all, run_all
+from shardwise.tools.reshard.record import Plan, name_aside
+
+# In this order, a node opens either as it was or not at all.
+_OLD_KEYS = (
+    documents.V2_CONSOLIDATED_KEY,
+    documents.V2_ARRAY_KEY,
+    documents.V2_GROUP_KEY,
+    V3_KEY,
+    documents.V2_ATTRIBUTES_KEY,
+)
+_SYNC_WORKERS = 8
+
+
+def is_untouched(root: LocalStore, plan: Plan) -> bool:
+    """Whether a run was stopped before it changed anything, so that the data may be in use."""
+
+    def opens(path: str) -> bool:
+        found = find_node(root.child(path))
+        return found is not None and (_is_blank(plan.old[path]) or not _is_blank(found))
+
+    return plan.stage == "withdrawing" and all(map_all(opens, list(plan.old), root.concurrency))
+
+
+def changes_nothing(root: LocalStore, plan: Plan) -> bool:
+    is_same = not plan.rewritten and plan.old == plan.new
+    return is_same and not any(root.stat(key) for key in _OLD_KEYS if key != V3_KEY)
+
+
+def _is_blank(document: Document) -> bool:
+    """zarr-python's `open` makes such a group wherever it finds no node."""
+    return not (is_array(document) or document.get("attributes"))
+
+
+def withdraw(root: LocalStore, plan: Plan) -> None:
+    """From here on nothing opens. The root goes first, and with it the groups above forget it."""
+
+    def remove(path: str) -> None:
+        if os.path.isdir(str(store := root.child(path))):
+            for key in _OLD_KEYS:
+                store.unlink(key)
+            store.sync()
+
+    remove("")
+    withdraw_node(root)
+    _each(root, remove, plan.new.keys() - {""})
+
+
+def move_aside(root: LocalStore, plan: Plan) -> None:
+    def move(path: str) -> None:
+        store = root.child(path)
+        if name := name_aside(parse_array(plan.old[path], str(store))):
+            if "c" in (names := store.names()) and name not in names:
+                store.rename("c", name)
+            store.sync()
+
+    _each(root, move, plan.rewritten)
+
+
+def tidy(root: LocalStore, plan: Plan) -> None:
+    """Remove the folders of the old chunks. Other files in them keep the keys that they had."""
+
+    def clear(path: str) -> None:
+        store, old = root.child(path), plan.old_array(root, path)
+        if len(late := list_array(old).shards):
+            raise unplanned(f"{old.store}/{old.metadata.shard_key(int(late[0]))}")
+        aside = "" if str(old.store) == str(store) else f"{os.path.basename(str(old.store))}/"
+        folders: list[str] = []
+        for key, _ in list(tree_below(store.root, store.concurrency, folders)):
+            if aside and key.startswith(aside) and is_temporary(key):
+                store.unlink(key)
+            elif aside and key.startswith(aside):
+                store.rename(key, f"c/{key.removeprefix(aside)}")
+        for key in sorted(folders, reverse=True):
+            if CHUNK_NAME.fullmatch(top := key.partition("/")[0]) or f"{top}/" == aside:
+                with suppress(OSError):  # It holds new shards, or somebody's files.
+                    os.rmdir(f"{store}/{key}")
+
+    run_all(clear, plan.rewritten, root.concurrency)
+
+
+def unplanned(file: str) -> StoreError:
+    return StoreError(
+        f"{file} was written after the resharding began. Stop every program that has this data "
+        "open, and move that file out of the folder."
+    )
+
+
+def publish(root: LocalStore, plan: Plan) -> None:
+    """Once the root is there the data may be in use, and what was changed since then stays."""
+    found = find_node(root)
+    if not found or found["zarr_format"] != 3 or _is_blank(found):
+        write_members(root, plan.new)
+        found = plan.new[""]
+    publish_node(root, found)
+
+
+def remove_temporaries(root: LocalStore, plan: Plan) -> None:
+    """Without locks, each write that was killed leaves a file under a name of its own."""
+
+    def clear(path: str) -> None:
+        for name in (store := root.child(path)).names():
+            if is_temporary(name) and name.startswith((*_OLD_KEYS, f"{JOURNAL_KEY}.")):
+                store.unlink(name)
+
+    _each(root, clear, plan.new)
+
+
+def _each(root: LocalStore, function: Callable[[str], None], paths: Iterable[str]) -> None:
+    run_all(function, sorted(paths), max(_SYNC_WORKERS, root.concurrency))

@@ -1,0 +1,121 @@
+"""One array on its way from its old files to new shards."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwise.copying.any_array import StoredCells
+from shardwise.copying.passes import Pass
+from shardwise.copying.plan import absent_means_same, plan_checked_pass
+from shardwise.copying.raw_chunks import same_chunks
+from shardwise.copying.sparse import Occupancy
+from shardwise.engine.list_shards import Listing, current_stamps
+from shardwise.engine.stored_array import StoredArray
+from shardwise.errors import CorruptDataError, StoreError
+from shardwise.format.geometry import Box, split_box
+from shardwise.format.selection import Indices
+from shardwise.jobs.runner import Job
+from shardwise.jobs.shard_log import ShardLog
+from shardwise.stores.local.store import LocalStore
+from shardwise.threads import stop_if_cancelled
+from shardwise.tools.reshard.record import verified_name
+from shardwise.tools.verify.compare import unequal_cells
+
+
+@dataclass(frozen=True, eq=False)
+class Rewrite:
+    """It pickles. `files` are the old ones that some new shard still needs, in order."""
+
+    path: str
+    old: StoredArray
+    files: Indices
+    stamps: NDArray[np.uint64]
+    copy: Pass
+    workers: int
+
+    @classmethod
+    def of(
+        cls, path: str, old: StoredArray, new: StoredArray, files: Listing, job: Job, text: int
+    ) -> "Rewrite":
+        cells, rank, held = StoredCells(old), len(old.geometry.shape), None
+        route = plan_checked_pass(new, cells, job, text)
+        if rank and absent_means_same(old, new):
+            is_complete = len(files.shards) == old.geometry.shard_count
+            held = Occupancy(old, None if is_complete else files.shards, (1,) * rank)
+        is_raw = held is not None and same_chunks(old.metadata, new.metadata)
+        copy = Pass(verified_name(path), new, cells, route.hops[0], held, None, is_raw)
+        return cls(path, old, files.shards, files.stamps, copy, route.workers)
+
+    def reading(self, old: StoredArray) -> "Rewrite":
+        """The same, once the old files have moved."""
+        held = self.copy.occupancy and replace(self.copy.occupancy, source=old)
+        copy = replace(self.copy, cells=StoredCells(old), occupancy=held)
+        return replace(self, old=old, copy=copy)
+
+    def run(self, task: int, log: ShardLog) -> None:
+        """Shards count as finished only once they are synced, read back and compared."""
+        copy, geometry = self.copy, self.copy.target.geometry
+        shards = list(geometry.shards_touched(box := copy.box(task)))
+        if not (left := log.left(copy.name, shards)):
+            return
+        files = (
+            Occupancy(self.old, self.files, (1,) * len(box)).shards_in(box) if box else self.files
+        )
+        try:
+            copy.write_shards(box, _permitted(left, log))
+            for shard in left:
+                _drop_from_cache(copy.target, shard)
+            for part in [box] if left == shards else map(geometry.shard_box, left):
+                self._compare(part)
+        finally:  # A file that is open keeps its room.
+            for number in files.tolist():
+                self.old.forget(number)
+            for shard in left:
+                copy.target.forget(shard)
+        self._check_unchanged(files)
+        log.finish(copy.name, left, None)
+
+    def _compare(self, box: Box) -> None:
+        new, held, block = self.copy.target, self.copy.occupancy, self.copy.hop.block
+        for part in held.blocks(box, new.geometry.shape, block) if held else split_box(box, block):
+            stop_if_cancelled()
+            expected = np.asarray(self.copy.read(part), new.metadata.dtype)
+            try:
+                is_equal = not unequal_cells(StoredCells(new)[part], expected).any()
+            except CorruptDataError:
+                is_equal = False
+            if not is_equal:
+                key = new.metadata.shard_key(next(new.geometry.shards_touched(part)))
+                raise StoreError(
+                    f"{new.store}/{key} does not read back as it was written. The disk may be "
+                    "failing, or another program may be writing there."
+                )
+
+    def _check_unchanged(self, files: Indices) -> None:
+        """A file that vanished would have been copied, and compared, as the fill value."""
+        store = self.old.store
+        assert isinstance(store, LocalStore)
+        keys = list(map(self.old.metadata.shard_key, files.tolist()))
+        differs = current_stamps(store, keys) != self.stamps[self.files.searchsorted(files)]
+        if differs.any():
+            raise StoreError(
+                f"{store}/{keys[differs.argmax()]} was changed or deleted while it was copied. "
+                "Stop every program that has this data open."
+            )
+
+
+def _permitted(shards: list[int], log: ShardLog) -> Iterator[int]:
+    for shard in shards:
+        log.check()
+        yield shard
+
+
+def _drop_from_cache(array: StoredArray, shard: int) -> None:
+    """Then the comparison reads what the disk or the server has, and not what we remember."""
+    if hasattr(os, "posix_fadvise") and (file := array.store.open(array.metadata.shard_key(shard))):
+        with suppress(OSError):
+            os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_DONTNEED)
