@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SOURCES := pyproject.toml meson.build $(shell find src -type f -not -name '*.pyc' -not -name '*.so')
 
-.PHONY: demo test test-long test-arm test-system-codecs lint bench fuzz test-careamics
+.PHONY: demo test test-long test-threads test-arm test-system-codecs lint bench fuzz test-careamics
 
 demo: $(VENV)/with-demo $(VENV)/sample
 	$(BIN)/shardwise demo $(if $(IMAGE),"$(IMAGE)")
@@ -31,6 +31,13 @@ fuzz: $(VENV)/with-test
 	$(BIN)/python fuzz/run.py $(FUZZ)
 
 KERNEL := src/shardwise/kernel/c
+
+# The thread pools and the index cache under ThreadSanitizer, which needs addresses without randomness.
+test-threads:
+	mkdir -p build
+	gcc -O1 -g -fsanitize=thread -pthread -I$(KERNEL) $(KERNEL)/pool.c $(KERNEL)/index_cache.c \
+		tests/kernel/c/pool_stress.c -o build/pool_stress
+	TSAN_OPTIONS=halt_on_error=1 setarch -R build/pool_stress
 
 # The checksum on Linux Arm, with and without its instruction. This needs qemu and a cross compiler.
 test-arm:

@@ -40,8 +40,8 @@ settings = {
 
 sources = [kernel / '_chunks.pyx']
 foreach name : [
-  'blosc', 'boxes', 'bytes', 'codec', 'content', 'index', 'index_cache', 'pieces', 'pool', 'requests',
-  'scratch', 'shard_file', 'shard_reader', 'streams', 'transfer',
+  'blosc', 'boxes', 'bytes', 'codec', 'content', 'index', 'index_cache', 'pieces', 'points', 'pool',
+  'requests', 'scratch', 'shard_file', 'shard_reader', 'streams', 'transfer',
 ]
   sources += kernel / 'c' / name + '.c'
 endforeach

@@ -10,7 +10,7 @@ from shardwise.engine.coders import Coder
 from shardwise.format.geometry import Box, Shape, box_shape
 from shardwise.format.pieces import piece_tables
 from shardwise.format.selection import Selection
-from shardwise.kernel import Plan
+from shardwise.kernel import Plan, thread_count
 
 
 class Request(NamedTuple):
@@ -25,8 +25,10 @@ class Request(NamedTuple):
 
 def selection_request(selection: Selection, *, writing: bool = False) -> Request:
     def plans(coder: Coder, array: NDArray[Any]) -> Iterator[Plan]:
+        thread_count()
+        strides = coder.chunk_strides, array.strides
         tables = piece_tables(
-            selection, coder.geometry, coder.chunk_strides, array.strides, last_wins=writing
+            selection, coder.geometry, *strides, coder.grid.sort_points, last_wins=writing
         )
         return (coder.grid.plan_table(rows, loops, array) for rows, loops in tables)
 

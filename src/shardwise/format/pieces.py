@@ -6,7 +6,7 @@ place in its tables. All of these add up over the factors, so the table is an ou
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,8 @@ from shardwise.format.selection import Indices, Points, Selection, Stretch
 
 # Steps in bytes through the chunk and through the array, or tables of offsets in both.
 Loop = tuple[int, int] | tuple[Indices, Indices]
+# The kernel's `Grid.sort_points`.
+SortPoints = Callable[[Sequence[int], Sequence[Indices], Indices], Indices]
 
 _KEY, _IN_CHUNK, _IN_ARRAY, _COUNT, _FIRST = range(5)
 _MAX_ROWS = 1 << 16
@@ -35,6 +37,7 @@ def piece_tables(
     geometry: Geometry,
     chunk_strides: Sequence[int],
     array_strides: Sequence[int],
+    sort_points: SortPoints,
     *,
     last_wins: bool = False,
 ) -> Iterator[tuple[Indices, list[Loop]]]:
@@ -44,7 +47,7 @@ def piece_tables(
     cuts = [
         _cut_stretch(factor, geometry, chunk_strides, array_strides)
         if isinstance(factor, Stretch)
-        else _cut_points(factor, geometry, chunk_strides, array_strides, last_wins)
+        else _cut_points(factor, sort_points, chunk_strides, array_strides, last_wins)
         for factor in selection.factors
     ]
     cuts.sort(key=lambda cut: -cut.stride)
@@ -82,27 +85,22 @@ def _cut_stretch(
 
 def _cut_points(
     points: Points,
-    geometry: Geometry,
+    sort_points: SortPoints,
     chunk_strides: Sequence[int],
     array_strides: Sequence[int],
     last_wins: bool,
 ) -> _Cut:
     shape = points.coords[0].shape
-    keys, in_chunk, in_array = (np.zeros(shape, np.int64) for _ in range(3))
-    for axis, coords in zip(points.axes, points.coords, strict=True):
-        chunks, inside = np.divmod(coords, geometry.chunks[axis])
-        keys += _keys(chunks, axis, geometry)
-        in_chunk += inside * chunk_strides[axis]
+    in_array = np.zeros(shape, np.int64)
     for dim, places in zip(points.dims, np.ix_(*map(np.arange, shape)), strict=True):
         in_array += places * array_strides[dim]
-
-    order = np.lexsort((in_chunk.ravel(), keys.ravel()))
-    keys, in_chunk, in_array = (table.ravel()[order] for table in (keys, in_chunk, in_array))
+    coords = [np.ascontiguousarray(along, np.int64).ravel() for along in points.coords]
+    keys, in_chunk, in_array = sort_points(points.axes, coords, in_array.ravel())
     if last_wins:
         last = np.append((keys[1:] != keys[:-1]) | (in_chunk[1:] != in_chunk[:-1]), True)
         keys, in_chunk, in_array = keys[last], in_chunk[last], in_array[last]
 
-    firsts = np.flatnonzero(np.diff(keys, prepend=-1))
+    firsts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
     parts = np.zeros((len(firsts), 5), np.int64)
     parts[:, _KEY] = keys[firsts]
     parts[:, _COUNT] = np.diff(firsts, append=len(keys))

@@ -71,6 +71,16 @@ cdef extern from "c/boxes.h" nogil:
                         int64_t offset, const int64_t *strides, int64_t *rows)
     cbool sw_sort_rows(int64_t *rows, int64_t count, int width)
 
+cdef extern from "c/points.h" nogil:
+    ctypedef struct sw_points:
+        const sw_grid *grid
+        int64_t count
+        int rank
+        int axes[SW_MAX_RANK]
+        const int64_t *coords[SW_MAX_RANK]
+        const int64_t *places
+    int sw_sort_points(const sw_points *, int64_t *keys, int64_t *in_chunk, int64_t *places)
+
 cdef extern from "c/transfer.h" nogil:
     enum: SW_FILE_GAP
     ctypedef struct sw_chunk:

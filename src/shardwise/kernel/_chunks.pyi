@@ -89,6 +89,14 @@ class Grid:
     ) -> Plan:
         """Adopt a table from `shardwise.format.pieces`."""
 
+    def sort_points(
+        self, axes: Sequence[int], coords: Sequence[NDArray[np.int64]], places: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
+        """Three rows: the points' keys, offsets in their chunks, and `places`.
+
+        They are sorted by the first two, and equal points keep their order.
+        """
+
     def plan_chunks(self, keys: NDArray[np.int64]) -> Plan:
         """Plan whole chunks without an array: they are fetched, and not decoded."""
 

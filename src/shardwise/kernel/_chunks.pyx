@@ -8,7 +8,7 @@ from cpython.memoryview cimport PyMemoryView_GET_BUFFER
 from cpython.number cimport PyIndex_Check
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from cpython.slice cimport PySlice_GetIndicesEx
-from libc.errno cimport ENAMETOOLONG, ENOMEM
+from libc.errno cimport EDOM, ENAMETOOLONG, ENOMEM
 from libc.stdint cimport INT64_MAX, int64_t, uint8_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
@@ -345,6 +345,29 @@ cdef class Grid:
         plan.loops = loops
         plan.finish()
         return plan
+
+    def sort_points(self, axes, coords, const int64_t[::1] places):
+        cdef const int64_t[::1] along
+        cdef sw_points points
+        cdef int status
+        coords = tuple(coords)
+        if len(set(axes) & set(range(self.grid.rank))) != len(coords) or len(axes) != len(coords):
+            raise ValueError("the points do not fit the array's axes")
+        points.grid, points.count, points.rank = &self.grid, places.shape[0], len(coords)
+        points.places = &places[0]
+        for n in range(points.rank):
+            along = coords[n]
+            if along.shape[0] != points.count:
+                raise ValueError("the points' coordinates differ in number")
+            points.axes[n], points.coords[n] = axes[n], &along[0]
+        cdef int64_t[:, ::1] table = np.empty((3, points.count), np.int64)
+        with nogil:
+            status = sw_sort_points(&points, &table[0, 0], &table[1, 0], &table[2, 0])
+        if status == EDOM:
+            raise ValueError("a point lies outside the stored array")
+        if status:
+            raise MemoryError() if status == ENOMEM else OSError(status, os.strerror(status))
+        return table.base
 
     def plan_chunks(self, const int64_t[::1] keys):
         cdef Plan plan = self.start(None, 0, keys.shape[0])
