@@ -160,7 +160,9 @@ def _comfortable_bytes(cells: Cells) -> int:
     """Small blocks stay in the processor's cache; large ones keep many requests in flight."""
     if not (source := stored_behind(cells)):
         return 4 << 20
-    return 2 << 20 if source.store.has_files else 64 << 20
+    if not source.store.has_files:
+        return 64 << 20
+    return 16 << 20 if source.store.concurrency > 1 else 2 << 20
 
 
 def absent_means_same(source: StoredArray, target: StoredArray) -> bool:

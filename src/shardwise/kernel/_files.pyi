@@ -17,5 +17,11 @@ class Latency:
     def probe(self, path: str) -> None:
         """Open `path`, again until that is quick or the file system counts as slow."""
 
+def size_if_same(path: str, fd: int) -> int | None:
+    """The size of the file `fd` if opening `path` leads to it, and otherwise None."""
+
+def flush(fd: int) -> None:
+    """Close a copy of `fd`, which makes a file server's client send what was written."""
+
 def stat_files(paths: list[str]) -> NDArray[np.int64]:
     """A row for each: whether it is a folder, its size, time and inode. All -1 if `stat` fails."""

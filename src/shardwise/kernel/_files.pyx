@@ -1,10 +1,14 @@
 # cython: language_level=3, boundscheck=False, wraparound=False
-"""What Python cannot do well with files: close them quietly, time calls, and stat many at once."""
+"""What Python cannot do well with files: close them quietly, time calls, and make several at once.
 
+Python gives up the GIL for each call. Among dozens of threads, that costs more than the call.
+"""
+
+from libc.errno cimport EINTR, errno
 from libc.stdint cimport int64_t
 from libc.string cimport strlen
-from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_RDONLY, open as open_file
-from posix.stat cimport S_ISDIR, stat, struct_stat
+from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_RDONLY, fcntl, open as open_file
+from posix.stat cimport S_ISDIR, fstat, stat, struct_stat
 from posix.unistd cimport close
 
 import os
@@ -18,6 +22,7 @@ cdef extern from * nogil:
     #endif
     #define modified_ns(s) ((s)->st_mtim.tv_sec * 1000000000LL + (s)->st_mtim.tv_nsec)
     """
+    enum: F_DUPFD_CLOEXEC
     int64_t modified_ns(struct_stat *facts)
 
 cdef enum:
@@ -60,6 +65,31 @@ cdef class Latency:
                     close(fd)
                 if not sw_note_call(&self.seen, start, 0):
                     break
+
+
+def size_if_same(path, int fd):
+    cdef bytes encoded = os.fsencode(path)
+    cdef const char *name = encoded
+    cdef struct_stat there, ours
+    cdef int probe, failure = EINTR
+    with nogil:
+        while failure == EINTR:
+            probe = open_file(name, O_RDONLY | O_NONBLOCK | O_CLOEXEC)
+            failure = errno if probe < 0 or fstat(probe, &there) or fstat(fd, &ours) else 0
+            if probe >= 0:
+                close(probe)
+    if failure:
+        raise OSError(failure, os.strerror(failure), path)
+    return ours.st_size if there.st_dev == ours.st_dev and there.st_ino == ours.st_ino else None
+
+
+def flush(int fd):
+    cdef int copy, failure
+    with nogil:
+        copy = fcntl(fd, F_DUPFD_CLOEXEC, 0)
+        failure = errno if copy < 0 or close(copy) else 0
+    if failure:
+        raise OSError(failure, os.strerror(failure))
 
 
 def stat_files(list paths):

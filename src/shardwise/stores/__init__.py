@@ -57,7 +57,7 @@ def _open_path(path: Path, access: Access) -> Store:
         from shardwise.stores.zip.store import zip_is_read_only
 
         raise zip_is_read_only(str(path))
-    return LocalStore(str(path), access)
+    return LocalStore(str(path), access, is_real=True)
 
 
 def _is_zip(file: Path) -> bool:

@@ -4,13 +4,13 @@ import errno
 import os
 import resource
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from shardwise.kernel._files import Descriptor
 
-_PIECE_BYTES = 8 << 20
+_PIECE_BYTES, _JOINED_BYTES = 8 << 20, 512 << 10
 _CANNOT_COPY = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 
 
@@ -76,6 +76,21 @@ class FileRange(NamedTuple):
 
 def part_length(part: bytes | memoryview | FileRange) -> int:
     return part.length if isinstance(part, FileRange) else len(part)
+
+
+def joined(parts: Iterable[bytes | memoryview | FileRange]) -> Iterator[bytes | memoryview | FileRange]:
+    """The same bytes, with small neighbours as one part."""
+    small = bytearray()
+    for part in parts:
+        if small and (isinstance(part, FileRange) or len(small) + len(part) > _JOINED_BYTES):
+            yield memoryview(small)
+            small = bytearray()
+        if isinstance(part, FileRange) or len(part) > _JOINED_BYTES:
+            yield part
+        else:
+            small += part
+    if small:
+        yield memoryview(small)
 
 
 def reserve(fd: int, part: bytes | memoryview | FileRange) -> None:

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from shardwise.errors import StoreError
+from shardwise.kernel._files import size_if_same
 from shardwise.stores.strays import LOCK_SUFFIX
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
@@ -25,14 +26,17 @@ _no_fork = [threading.RLock() for _ in range(256)]
 
 
 @contextmanager
-def locked(path: str, *, wait: bool = True) -> Iterator[int]:
+def locked(path: str, *, wait: bool = True, emptied: bool = False) -> Iterator[int]:
     """Take the lock file at `path`, and yield its descriptor. A dead holder blocks nobody.
 
-    Without `wait`, a living holder means BlockingIOError.
+    Without `wait`, a living holder means BlockingIOError. `emptied` drops what a dead one wrote.
     """
     while True:
         with ExitStack() as stack:
-            if (fd := _take(path, stack, wait)) is not None and _leads_to(path, fd):
+            fd = _take(path, stack, wait)
+            if fd is not None and (size := _size_at(path, fd)) is not None:
+                if emptied and size:  # Truncating an empty file would make ext4 flush it on close.
+                    os.ftruncate(fd, 0)
                 yield fd
                 return
 
@@ -65,11 +69,11 @@ def _outlast_other_user(path: str, wait: bool) -> None:
     delete the new file of the faster.
     """
     with _holding(path, os.O_RDONLY, wait) as fd:
-        if not _leads_to(path, fd):
+        if _size_at(path, fd) is None:
             return
         with locked(turn := path + LOCK_SUFFIX):
             try:
-                if _leads_to(path, fd):
+                if _size_at(path, fd) is not None:
                     os.unlink(path)
             finally:
                 os.unlink(turn)
@@ -111,18 +115,14 @@ def _set_lock(fd: int, kind: int, wait: bool = True) -> None:
         fcntl.flock(fd, operations.get(kind, fcntl.LOCK_UN) | (0 if wait else fcntl.LOCK_NB))
 
 
-def _leads_to(path: str, fd: int) -> bool:
+def _size_at(path: str, fd: int) -> int | None:
+    """None unless `path` leads to `fd`. Opening, unlike `stat`, makes an NFS client ask."""
     try:
-        # Opening, unlike `stat`, makes an NFS client ask the server.
-        probe = os.open(path, os.O_RDONLY)
+        return size_if_same(path, fd)
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ESTALE):
-            return False
+            return None
         raise
-    try:
-        return os.path.sameopenfile(probe, fd)
-    finally:
-        os.close(probe)
 
 
 def _drop_inherited_locks() -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
 from shardwise.errors import ShardwiseError, StoreError
-from shardwise.kernel._files import Latency
+from shardwise.kernel._files import Latency, flush
 from shardwise.stores.base import (
     ANY_VERSION,
     Access,
@@ -22,7 +22,7 @@ from shardwise.stores.base import (
     Version,
     clean_path,
 )
-from shardwise.stores.local.files import File, file_version, reason_of, reserve, write_part
+from shardwise.stores.local.files import File, file_version, joined, reason_of, reserve, write_part
 from shardwise.stores.local.folders import empty_folder, files_below
 from shardwise.stores.local.locks import locked
 from shardwise.stores.local.mounts import mount_of
@@ -36,9 +36,13 @@ class LocalStore(Store):
     has_files = True
     root: str
 
-    def __init__(self, root: str, access: Access, above: "LocalStore | None" = None) -> None:
-        """A store that is known to lie `above` this one spares it most calls to the server."""
-        self.root, self.access = _real_path(root, above.root if above else ""), access
+    def __init__(self, root: str, access: Access, above: "LocalStore | None" = None, *, is_real: bool = False) -> None:
+        """A store that is known to lie `above` this one spares it most calls to the server.
+
+        So does the knowledge that `root` `is_real`, with no links in it.
+        """
+        self.root = root if is_real else _real_path(root, above.root if above else "")
+        self.access = access
         self._mount = mount_of(self.root)
         # A writer's folder is made with its first value. Once it has been seen, it must stay.
         self.was_there = False
@@ -67,7 +71,8 @@ class LocalStore(Store):
         return LocalStore(f"{self.root}/{clean_path(path)}".removesuffix("/"), self.access, self)
 
     def parent(self) -> "LocalStore | None":
-        return None if self.root == "/" else LocalStore(os.path.dirname(self.root), self.access)
+        folder = os.path.dirname(self.root)
+        return None if self.root == "/" else LocalStore(folder, self.access, is_real=True)
 
     def open(self, key: str) -> File | None:
         path, on_server = f"{self.root}/{key}", self.on_server
@@ -176,18 +181,21 @@ class LocalStore(Store):
                 if not has_folder:
                     self._make_folder(os.path.dirname(path))
                 fd, scratch = stack.enter_context(self._scratch_file(path))
-            stack.callback(_discard, fd, scratch)
-            yield functools.partial(self._commit, fd, scratch, key)
+            unless_renamed = stack.enter_context(ExitStack())
+            unless_renamed.callback(_discard, fd, scratch)
+
+            def commit(parts: Iterable[Part] | None, expected: Version) -> None:
+                self._commit(fd, scratch, key, parts, expected)
+                if parts is not None:
+                    unless_renamed.pop_all()
+
+            yield commit
 
     @contextmanager
     def _scratch_file(self, path: str) -> Iterator[tuple[int, str]]:
         if self.access.locking:
             self._mount.warn_if_locks_are_local()
-            with locked(path + LOCK_SUFFIX) as fd:
-                # A writer that died may have left bytes. Truncating an empty file would make
-                # ext4 flush it on close.
-                if os.fstat(fd).st_size:
-                    os.ftruncate(fd, 0)
+            with locked(path + LOCK_SUFFIX, emptied=True) as fd:
                 yield fd, path + LOCK_SUFFIX
         else:
             scratch = f"{path}.{os.urandom(6).hex()}{TEMPORARY_SUFFIX}"
@@ -198,7 +206,7 @@ class LocalStore(Store):
         self, fd: int, scratch: str, key: str, parts: Iterable[Part] | None, expected: Version
     ) -> None:
         path = f"{self.root}/{key}"
-        for part in parts or ():
+        for part in joined(parts or ()) if self.on_server else parts or ():
             try:
                 if self._mount.gains_by_reserving:
                     reserve(fd, part)
@@ -209,7 +217,7 @@ class LocalStore(Store):
             if parts is not None and self.access.fsync:
                 os.fsync(fd)
             elif self.on_server:
-                os.close(os.dup(fd))  # A file server tells of a full disk no sooner than this.
+                flush(fd)  # A file server tells of a full disk no sooner than this.
             # This notices most writers that take no lock.
             if expected is not ANY_VERSION and expected != _version_at(path):
                 raise Conflict
