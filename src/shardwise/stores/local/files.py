@@ -78,7 +78,9 @@ def part_length(part: bytes | memoryview | FileRange) -> int:
     return part.length if isinstance(part, FileRange) else len(part)
 
 
-def joined(parts: Iterable[bytes | memoryview | FileRange]) -> Iterator[bytes | memoryview | FileRange]:
+def joined(
+    parts: Iterable[bytes | memoryview | FileRange],
+) -> Iterator[bytes | memoryview | FileRange]:
     """The same bytes, with small neighbours as one part."""
     small = bytearray()
     for part in parts:

@@ -36,7 +36,9 @@ class LocalStore(Store):
     has_files = True
     root: str
 
-    def __init__(self, root: str, access: Access, above: "LocalStore | None" = None, *, is_real: bool = False) -> None:
+    def __init__(
+        self, root: str, access: Access, above: "LocalStore | None" = None, *, is_real: bool = False
+    ) -> None:
         """A store that is known to lie `above` this one spares it most calls to the server.
 
         So does the knowledge that `root` `is_real`, with no links in it.
