@@ -19,13 +19,13 @@ from support.racing import FORKING
 import shardwise as sw
 
 
-def every_job(taking="", places=("folder", "s3", "cluster")):
-    """Those that take an argument, in each of the places where they can run."""
+def every_job(rule, taking="", places=("folder", "s3", "cluster")):
+    """Those that a rule binds and that take an argument, in each place where they can run."""
     cases = [
         pytest.param(job, place, id=f"{name}-{place}")
         for name, job in JOBS.items()
         for place in places
-        if taking in job.takes and job.runs_in(place)
+        if str(rule) in job.rules and taking in job.takes and job.runs_in(place)
     ]
     return pytest.mark.parametrize(("job", "place"), cases)
 
@@ -55,7 +55,7 @@ def assert_unfinished(job, scene):
             job.read(scene)
 
 
-@every_job()
+@every_job(1)
 def test_1_it_owns_its_target(job, place, scene, monkeypatch):
     rivals, waits = [], job.waits_on_files and place != "s3"
 
@@ -76,7 +76,7 @@ def test_1_it_owns_its_target(job, place, scene, monkeypatch):
     assert "overwrite" not in str(refusal.value)
 
 
-@every_job()
+@every_job(2)
 def test_2_it_is_over_when_it_returns(job, scene, monkeypatch, request):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
@@ -105,7 +105,7 @@ def test_2_it_is_over_when_it_returns(job, scene, monkeypatch, request):
             assert len(begun) == count
 
 
-@every_job()
+@every_job(3)
 def test_3_an_absent_source_is_not_an_empty_one(job, scene, monkeypatch):
     def remove(number):
         if number == 0:
@@ -115,7 +115,7 @@ def test_3_an_absent_source_is_not_an_empty_one(job, scene, monkeypatch):
         job.run(scene)
 
 
-@every_job("overwrite", ("folder", "cluster"))
+@every_job(4, "overwrite", ("folder", "cluster"))
 def test_4_overwrite_keeps_the_old_target_until_the_new_is_whole(job, scene, monkeypatch):
     job.run(scene)
     run_and_fail(job, scene, monkeypatch, overwrite=True)
@@ -126,7 +126,7 @@ def test_4_overwrite_keeps_the_old_target_until_the_new_is_whole(job, scene, mon
 
 
 @pytest.mark.filterwarnings("ignore:.*since its statistics were built")
-@every_job()
+@every_job(5)
 def test_5_no_reader_opens_an_unfinished_target(job, scene, monkeypatch):
     def look_and_fail(_):
         assert_unfinished(job, scene)
@@ -137,7 +137,7 @@ def test_5_no_reader_opens_an_unfinished_target(job, scene, monkeypatch):
     assert_unfinished(job, scene)
 
 
-@every_job("resume")
+@every_job(6, "resume")
 def test_6_resume_needs_the_same_source_and_settings(job, scene, monkeypatch):
     run_and_fail(job, scene, monkeypatch)
     if job.other_settings:

@@ -85,7 +85,6 @@ def test_files_with_other_packing_and_time_units_are_joined_by_meaning(tmp_path,
     [
         ({"calendar": "360_day"}, "calendars"),
         ({"units": "months since 2000-01-01"}, "units"),
-        ({"lat": 6.0}, "values of 'lat'"),
     ],
 )
 def test_files_that_do_not_belong_together_are_refused(tmp_path, out, other, message):
@@ -94,6 +93,41 @@ def test_files_that_do_not_belong_together_are_refused(tmp_path, out, other, mes
     with pytest.raises(ValueError, match=rf"2\.nc to .*1\.nc.*{message}"):
         sw.convert(tmp_path / "*.nc", out)
     assert not out.exists()
+
+
+def write_days(folder, *days):
+    for number, variables in enumerate(days):
+        times = ("time", [2 * number, 2 * number + 1], {"units": DAYS})
+        xr.Dataset(variables, {"time": times}).to_netcdf(folder / f"{number}.nc")
+    return folder / "*.nc"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        (((), 5.0), ((), 6.0), [5, 5, 6, 6]),
+        (((), 5.0), ("time", [6.0, 7.0]), [5, 5, 6, 7]),
+        (("x", [1, 2]), ("x", [3, 4]), [[1, 2], [1, 2], [3, 4], [3, 4]]),
+        (
+            ("v", [1.6e9], {"units": DAYS}),
+            ("v", [1.6e9 + 1], {"units": DAYS}),
+            [[1.6e9]] * 2 + [[1.6e9 + 1]] * 2,
+        ),
+    ],
+)
+def test_what_differs_from_file_to_file_joins_along_time(tmp_path, out, first, second, expected):
+    with pytest.warns(UserWarning, match="differ in v, so that is joined along time"):
+        sw.convert(write_days(tmp_path, {"v": first}, {"v": second}), out)
+    assert xr.open_zarr(out, decode_times=False).v.values.tolist() == expected
+
+
+def test_grids_are_one_only_within_float32s_precision(tmp_path, out):
+    lat = np.arange(-3, 4) * 0.1
+    with pytest.warns(UserWarning, match="differ in lat only within float32's precision"):
+        sw.convert(write_days(tmp_path, {"lat": lat}, {"lat": lat + 1e-14}), out)
+    assert_array_equal(xr.open_zarr(out).lat, lat)
+    with pytest.raises(ValueError, match=r"1\.nc to .*0\.nc.*values of 'lat'"):
+        open_dataset(write_days(tmp_path, {"lat": lat}, {"lat": lat + 1e-6}))
 
 
 def test_other_units_or_variables_are_refused(tmp_path, out):

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import warnings
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -67,6 +68,7 @@ class JobCase:
     other_settings: dict | None = None  # Arguments with which `resume` must be refused.
     local_only: bool = False
     has_target: bool = True  # Without one, there is nothing that a second run could replace.
+    rules: str = "12345678"  # Those that bind it, if it takes the arguments that they speak of.
 
     def runs_in(self, place):
         if place == "cluster":
@@ -128,6 +130,20 @@ def _objects(values):
 def _segment(scene, source, **arguments):
     tile = (scene.layout["chunks"][0] * 2, scene.layout["shards"][1])
     sw.segment(_objects, source, tile=tile, overlap=1, **arguments)
+def _stream(scene, **arguments):
+    """Each row of the source is a frame."""
+    frames = scene.source[...][:, None]
+    shape, layout = {"t": None, "y": 1, "x": frames.shape[-1]}, {"shards": {"t": 6}}
+    with sw.ImageStream(scene.target, shape=shape, dtype="u2", **layout, **arguments) as stream:
+        while stream.frames < len(frames):
+            stream.append(frames[stream.frames :][:2])
+            stream.flush()
+
+
+def _append(scene, rows=None, **arguments):
+    ds = _lazy_dataset(scene).assign_coords(y=range(len(VALUES))).isel(y=slice(rows))
+    with warnings.catch_warnings(action="ignore"):  # That steps are revised.
+        sw.convert(ds, scene.target, append_dim="y", **scene.layout, **arguments)
 
 
 ALL = "memory overwrite resume scheduler"
@@ -206,6 +222,19 @@ JOBS = {
     ),
     "build_stats with ZEP 5": JobCase(
         lambda s, **k: JOBS["build_stats"].call(s, zep5=True, **k), ALL, _sums, _column_sums
+    ),
+    "ImageStream": JobCase(
+        _stream, "overwrite resume", lambda s: s.open(s.target)["0"][:, 0], rules="127"
+    ),
+    "append_dim, creating": JobCase(
+        _append, "", lambda s: s.open(s.target)["0"][...], rules="1237"
+    ),
+    "append_dim": JobCase(
+        _append,
+        "scheduler",
+        lambda s: s.open(s.target)["0"][...],
+        prepare=lambda s: _append(s, 3, fsync=False, **s.options),
+        rules="1237",
     ),
     "stats.update": JobCase(
         lambda s, **k: _stats(s).update(**k),

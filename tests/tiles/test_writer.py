@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -306,3 +307,15 @@ def test_memory_is_bounded_when_no_chunk_completes_until_the_end(path):
     idle = peak_memory(code, path, 0)
     assert peak_memory(code, path, 64) - idle < 48e6  # The image has 268 MB.
     assert_array_equal(sw.open(path)[:, 2000, 1000], np.arange(64) + 1)
+
+
+def test_a_writer_follows_its_array_as_that_grows(path, monkeypatch):
+    array = sw.create_array(path, shape=(0, 4), dtype="u1", chunks=(1, 4), shards=(8, 4))
+    keys, replace = [], os.replace
+    monkeypatch.setattr(os, "replace", lambda old, new: keys.append(new) or replace(old, new))
+    with sw.TileWriter(array) as writer:
+        for row in range(20):
+            array.resize({0: row + 1})
+            writer[-1] = row + 1
+    assert sw.open(path)[:, 0].tolist() == list(range(1, 21))
+    assert len([key for key in keys if "/c/" in key]) <= 4

@@ -43,6 +43,12 @@ def command(
     coarsen: Annotated[
         str, typer.Option(metavar="FACTOR", help="Between levels: 3 for y and x, or z=2,y=2,x=2.")
     ] = "2",
+    append_dim: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Add new steps along this dimension, and revise known ones."
+        ),
+    ] = None,
     memory: options.Memory = "1GB",
     scheduler: options.Scheduler = None,
     resume: options.Resume = False,
@@ -58,6 +64,7 @@ def command(
     from shardwise.jobs.runner import Job
     from shardwise.sources import open_dataset
     from shardwise.stores.base import Access
+    from shardwise.streams.append_steps import DatasetAppend
     from shardwise.tools.convert import plan_conversion, with_pyramid
 
     start = time.monotonic()
@@ -70,7 +77,17 @@ def command(
     dataset = with_pyramid(open_dataset(source, source_options, **meaning), *pyramid)
     target_options = options.parse_storage_options(target_option)
     access = Access(write=True)
-    conversion = plan_conversion(dataset, target, job, access, target_options, compressor, **layout)
+    conversion = plan_conversion(
+        dataset, target, job, access, target_options, compressor, append_dim, **layout
+    )
+    if isinstance(conversion, DatasetAppend):
+        added, revised = conversion.count() if dry_run else conversion.write("Appending")
+        verb = "Would add" if dry_run else "Added"
+        say(
+            f"{verb} {pluralize(added, 'step')} to {conversion.target}, "
+            f"which had {revised:,} of the source's already."
+        )
+        return
     if dry_run:
         _print_plan(conversion)
         return

@@ -115,7 +115,7 @@ class DatasetCopy:
                 folder, name = os.path.split(place.root)
                 if os.path.isfile(place.root):
                     sources.append(Source.of_file(LocalStore(folder, place.access), name))
-            elif not is_zarr:
+            elif not is_zarr and not self.dataset.fingerprint:
                 sources.append(Source(place, None))
         return sources + [Source.of_file(*file) for _, file in sorted(self.dataset.files.items())]
 

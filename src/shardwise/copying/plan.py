@@ -3,7 +3,7 @@
 import functools
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -28,6 +28,7 @@ from shardwise.jobs.source import Source
 from shardwise.kernel import thread_count
 from shardwise.layout.choose import Chunks, Layout, Shards, best_layouts, gather_needs, within
 from shardwise.layout.cost_model import StorageKind
+from shardwise.layout.growth import appended_needs
 from shardwise.layout.read_patterns import Reads, weighted
 from shardwise.layout.search import Needs
 from shardwise.text import counted, first_of, format_size, printable, text_table
@@ -201,8 +202,12 @@ def plan_dataset(
     max_files: int | None = None,
     storage: StorageKind = "local",
     text_nbytes: Mapping[str, int] | None = None,
+    grows: str | None = None,
 ) -> dict[str, Layout]:
-    """A layout for each array, derived ones too. `max_files` counts every file of the target."""
+    """A layout for each array, derived ones too. `max_files` counts every file of the target.
+
+    Steps will be appended along the dimension that `grows` names.
+    """
     outlines = _outlines(dataset, text_nbytes or {})
     pairs = weighted(reads)
     given = [("chunks", chunks), ("shards", shards), ("writes", writes)]
@@ -214,7 +219,10 @@ def plan_dataset(
     def needs_of(outline: _Outline) -> Needs:
         keeps = isinstance(chunks, str) and chunks == "keep"
         wanted: Any = outline.chunks if keeps else chunks
-        return gather_needs(
+        gather: Callable[..., Needs] = gather_needs
+        if grows and outline.names and grows in outline.names:
+            gather = functools.partial(appended_needs, outline.names.index(grows))
+        return gather(
             outline.shape,
             outline.dtype,
             wanted if outline.takes(wanted) else "auto",

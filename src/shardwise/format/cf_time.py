@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from datetime import timedelta
+from posixpath import dirname, join
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +37,17 @@ def time_terms(attributes: Mapping[str, Any]) -> tuple[str, str]:
     return str(to_json(attributes.get("units", ""))), _CALENDARS.get(calendar, calendar)
 
 
+def with_inherited_units(variables: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Attributes by path, where bounds have the units and calendar of their coordinate."""
+    result = dict(variables)
+    for path, attributes in variables.items():
+        for key in attributes.keys() & {"bounds", "climatology"}:
+            if (bounds := join(dirname(path), str(attributes[key]))) in variables:
+                inherited = {n: attributes[n] for n in ("units", "calendar") if n in attributes}
+                result[bounds] = inherited | variables[bounds]
+    return result
+
+
 def parse_clock(units: str, calendar: str, where: str) -> Clock:
     with needs_extra("xarray"):
         import cftime
@@ -51,6 +63,13 @@ def parse_clock(units: str, calendar: str, where: str) -> Clock:
             f"{where}: cannot count times in the units {units!r} of the calendar {calendar!r}."
         ) from error
     return Clock(_nanoseconds(following - origin) if coarser == units else 1, _nanoseconds(start))
+
+
+def count_alike(units: str, calendar: str, other: str) -> bool:
+    """Whether numbers mean the same days in two calendars, as in the real ones since 1582."""
+    if not {calendar, other} <= _REAL_CALENDARS or not is_time({"units": units}):
+        return False
+    return parse_clock(units, calendar, "A time") == parse_clock(units, other, "A time")
 
 
 def common_units(clocks: Mapping[str, Clock]) -> str:

@@ -18,7 +18,8 @@ from shardwise.ome.plan_levels import with_label_levels
 from shardwise.ome.summary import describe_source
 from shardwise.sources.arrays import is_xarray_group, open_sliceable, open_xarray_group
 from shardwise.sources.corrections import Corrections
-from shardwise.sources.files import is_plain, names_a_data_file, open_by_pattern, open_files
+from shardwise.sources.files import is_plain, open_by_pattern, open_files
+from shardwise.sources.netcdf.in_bucket import RemoteFile, find_files, has_wildcard, open_in_bucket
 from shardwise.sources.planes.pattern import Pattern
 from shardwise.sources.recalibrate import corrected
 from shardwise.stats.format.manifest import KEY
@@ -95,7 +96,7 @@ def open_dataset(
     for path in source if isinstance(source, list | tuple) else [source]:
         check_no_nul(path)
     corrections = Corrections.parse(axes, scale, channels)
-    is_local = isinstance(source, list | tuple) or _is_local(source)
+    is_local = is_files(source) or _is_local(source)
     if pattern is not None and not is_local:
         raise ArgumentError("A pattern needs a local folder, a glob or a list of files.")
     if pattern is not None or is_files(source):
@@ -112,6 +113,9 @@ def open_dataset(
         dataset = _open_zarr(store_of(source))
     elif is_sliceable(source) and library_of(source) != "zarr":
         return open_sliceable(source, corrections)
+    elif isinstance(source, list | tuple):
+        files = [file for url in source for file in _files_at(url, storage_options)]
+        dataset = open_in_bucket(files)
     else:
         dataset = _open_location(source, storage_options)
     return corrected(dataset, corrections, dataset.where)
@@ -119,17 +123,32 @@ def open_dataset(
 
 def is_files(source: Any) -> bool:
     """Whether a source is one or more local files that are not Zarr."""
-    return isinstance(source, list | tuple) or (_is_local(source) and is_plain(source))
+    if isinstance(source, list | tuple):
+        return not (source and all(map(_is_url, source)))
+    return _is_local(source) and is_plain(source)
 
 
 def _open_location(source: Any, storage_options: StorageOptions) -> Dataset:
+    """A URL means Zarr if there is any, and otherwise files."""
+    if _is_url(source) and has_wildcard(source):
+        return open_in_bucket(_files_at(source, storage_options))
     store = open_store(source, Access(), storage_options)
     try:
         return _open_zarr(store)
-    except NotFoundError as error:
-        if _is_local(source) or not names_a_data_file(str(store)):
+    except NotFoundError:
+        if not _is_url(source) or not (files := find_files(source, storage_options)):
             raise
-        raise ArgumentError(f"Only Zarr is read from a URL. Download {store} first.") from error
+    return open_in_bucket(files)
+
+
+def _files_at(url: str, storage_options: StorageOptions) -> list[RemoteFile]:
+    if not (files := find_files(url, storage_options)):
+        raise NotFoundError(f"There is no file {open_store(url, Access(), storage_options)}.")
+    return files
+
+
+def _is_url(source: Any) -> bool:
+    return isinstance(source, str) and bool(re.match(r"(?i)(?!file:)\w[\w+]*://", source))
 
 
 def _open_zarr(store: Store) -> Dataset:

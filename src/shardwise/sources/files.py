@@ -15,7 +15,7 @@ from shardwise.format.documents import NODE_KEYS
 from shardwise.nodes.documents import JOURNAL_KEY
 from shardwise.sources import fingerprints
 from shardwise.sources.corrections import Corrections
-from shardwise.sources.formats import FORMAT_NAMES, Format, format_by_suffix, format_of, is_zip
+from shardwise.sources.formats import FORMAT_NAMES, Format, format_of, is_zip
 from shardwise.sources.image import UNNAMED, ImageFile, SourceImage, images_dataset
 from shardwise.sources.name_order import warn_of_gap
 from shardwise.sources.planes import yokogawa
@@ -39,10 +39,6 @@ def is_plain(source: str | os.PathLike[str]) -> bool:
     if path.exists():
         return not is_zip(path)
     return glob.escape(str(path)) != str(path) and not any(map(Path.is_file, path.parents))
-
-
-def names_a_data_file(url: str) -> bool:
-    return format_by_suffix(Path(url)) is not None
 
 
 def open_files(source: Any, corrections: Corrections) -> Dataset:

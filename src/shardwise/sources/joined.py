@@ -72,6 +72,31 @@ class Arranged:
 
 
 @dataclass(frozen=True)
+class Repeated:
+    """The same cells `count` times, along a new `axis`."""
+
+    cells: Cells
+    axis: int
+    count: int
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.cells.shape[: self.axis], self.count, *self.cells.shape[self.axis :])
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.cells.dtype
+
+    @property
+    def chunks(self) -> Shape:
+        return (*self.cells.chunks[: self.axis], 1, *self.cells.chunks[self.axis :])
+
+    def __getitem__(self, box: Box) -> NDArray[Any]:
+        values = np.asarray(self.cells[(*box[: self.axis], *box[self.axis + 1 :])], self.dtype)
+        return np.broadcast_to(np.expand_dims(values, self.axis), box_shape(box))
+
+
+@dataclass(frozen=True)
 class Merged:
     """Cells in which `axis` and the one after it have become one."""
 

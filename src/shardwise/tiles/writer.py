@@ -10,9 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from shardwise.array import in_stored_terms, stored_of
+from shardwise.engine.resize import with_length
 from shardwise.engine.write import broadcast, cast
 from shardwise.errors import ArgumentError
-from shardwise.format.geometry import box_shape
+from shardwise.format.geometry import box_shape, ceil_div
 from shardwise.format.selection import parse_box
 from shardwise.opening import open_array
 from shardwise.stores import StorageOptions
@@ -54,7 +55,8 @@ class TileWriter:
         elif blend != "crop":
             raise ArgumentError(f"blend={blend!r} needs a tiling, to know which tiles overlap.")
         self._owned = owned
-        self._assembler = Assembler(stored, parse_size(memory, "memory"), self._blend, owned)
+        self._memory, self._room = parse_size(memory, "memory"), stored.geometry.shape
+        self._assembler = Assembler(stored, self._memory, self._blend, owned)
         self._process, self._closed = os.getpid(), False
         self._writes, self._idle = 0, threading.Condition()
         # Unlike `__del__`, this runs no code for a closed writer, and so swallows no Ctrl-C.
@@ -73,6 +75,8 @@ class TileWriter:
         """Assign to integers and step-1 slices as NumPy would. The last write wins."""
         if self._blend and self._blend.mixes:
             raise ArgumentError(f"With blend={self._blend.name!r}, use add(tile, values).")
+        if self._tiling is None and stored_of(self._array) is not self._stored:
+            self._follow_resize()
         cells, shape = parse_box(box, self._stored.geometry.shape)
         if (owned := self._owned) is not None and not all(
             shard in owned for shard in self._stored.geometry.shards_touched(cells)
@@ -110,6 +114,23 @@ class TileWriter:
                     f"Blending needs every tile, but {1 + sum(1 for _ in missing):,} never came, "
                     f"starting with {first}. The shards that they touch were left as they were."
                 )
+
+    def _follow_resize(self) -> None:
+        """Axes that grow get room to spare, so that their shards are still written about once."""
+        self._check_process()
+        with self._idle:
+            self._idle.wait_for(lambda: not self._writes)
+            self._stored = roomy = stored_of(self._array)
+            shape, shards = roomy.geometry.shape, roomy.geometry.shards
+            if self._closed or all(map(operator.le, shape, self._room)):
+                return
+            for axis, (length, room, shard) in enumerate(
+                zip(shape, self._room, shards, strict=True)
+            ):
+                spare = ceil_div(2 * length, shard) * shard
+                roomy = with_length(roomy, axis, spare if length > room else room)
+            self._assembler.close()
+            self._assembler, self._room = Assembler(roomy, self._memory), roomy.geometry.shape
 
     def _write(self, piece: Patch, tile: Tile | None = None) -> None:
         self._check_process()

@@ -7,6 +7,7 @@ from shardwise.array import Array
 from shardwise.copying.copier import DatasetCopy, Destination, plan_copy
 from shardwise.copying.dataset import Dataset
 from shardwise.copying.lazy_reads import check_unread
+from shardwise.errors import ArgumentError
 from shardwise.format.axes import PerAxis
 from shardwise.format.compressors import Compressors
 from shardwise.format.ome import has_keys
@@ -18,9 +19,11 @@ from shardwise.layout.read_patterns import Reads
 from shardwise.ome.field_sizes import with_fields
 from shardwise.ome.plan_levels import Levels, with_levels
 from shardwise.sources import open_dataset
+from shardwise.sources.arrays import is_xarray_group
 from shardwise.sources.recalibrate import with_ome_axes
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access
+from shardwise.streams.append_steps import DatasetAppend, plan_growth
 from shardwise.text import Size, parse_size
 from shardwise.tools.pack import ArchiveTarget, is_archive_name
 
@@ -37,6 +40,7 @@ def convert(
     max_files: int | None = None,
     levels: int | Literal["auto"] | None = None,
     coarsen: PerAxis = 2,
+    append_dim: str | None = None,
     memory: Size = "1GB",
     scheduler: Any = None,
     resume: bool = False,
@@ -63,6 +67,9 @@ def convert(
         max_files: The most files in the whole target.
         levels: How many resolution levels each image gets; by default it keeps its own.
         coarsen: The factor between levels, for y and x or by axis.
+        append_dim: Keep a dataset current along this dimension. Steps with a new coordinate are
+            added and known ones revised, in the target's packing and units. If there is no target,
+            it is made in a layout for growth; otherwise the layout stays.
         memory: The budget, on top of which the process takes up to 300 MB.
         scheduler: A Dask client or its scheduler's address, to run on a cluster.
         resume: Go on with an interrupted run that had the same source and settings.
@@ -79,6 +86,10 @@ def convert(
     """
     job = Job(parse_size(memory, "memory"), scheduler, resume, overwrite, progress)
     layout = {"chunks": chunks, "shards": shards, "reads": reads, "writes": writes}
+    if append_dim is not None and is_xarray_group(source):
+        from shardwise.sources.xarray.encoding import with_times_in_seconds
+
+        source = with_times_in_seconds(source, append_dim)
     plan_conversion(
         with_pyramid(open_dataset(source), levels, coarsen),
         target,
@@ -86,6 +97,7 @@ def convert(
         Access(True, fsync, locking),
         storage_options,
         compressors,
+        append_dim,
         max_files=max_files,
         **layout,
     ).write("Converting")
@@ -104,9 +116,15 @@ def plan_conversion(
     access: Access,
     storage_options: StorageOptions,
     compressors: Compressors,
+    append_dim: str | None = None,
     **layout: Any,
-) -> DatasetCopy:
-    """Plan the copy to a folder, a URL or an archive. Nothing is written."""
+) -> DatasetCopy | DatasetAppend:
+    """Plan the copy to a folder, a URL or an archive, or the append. Nothing is written."""
+    if append_dim is not None:
+        if is_archive_name(location) or dataset.derived:
+            raise ArgumentError("append_dim needs a folder or a bucket, and takes no levels.")
+        store = open_store(location, access, storage_options)
+        return plan_growth(dataset, store, append_dim, job, compressors, **layout)
     target: Destination
     if is_archive_name(location):
         is_ome = has_keys(dataset.groups.get("", {}))

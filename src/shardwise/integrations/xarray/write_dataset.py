@@ -11,8 +11,10 @@ from shardwise.jobs.runner import Job
 from shardwise.jobs.target import Target
 from shardwise.layout.choose import Chunks, Shards
 from shardwise.layout.read_patterns import Reads
+from shardwise.nodes.documents import read_node
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access
+from shardwise.streams.append_steps import plan_growth
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -26,6 +28,7 @@ def write_dataset(
     shards: Shards = "auto",
     compressors: Compressors = "auto",
     reads: Reads = None,
+    append_dim: str | None = None,
     overwrite: bool = False,
     storage_options: StorageOptions = None,
     fsync: bool = True,
@@ -44,6 +47,9 @@ def write_dataset(
         shards: The cells in one file, or None for a file for each chunk.
         compressors: The codecs, such as "zstd:3".
         reads: The shapes that will be read, which "auto" is planned for.
+        append_dim: Keep a dataset current along this dimension. Steps with a new coordinate are
+            added and known ones revised, in the target's packing and units. If there is no target,
+            it is made in a layout for growth; otherwise the layout stays.
         overwrite: Replace a Zarr array or group, but never one that `ds` reads. Where a folder can
             be renamed, the old one stays until the new one is whole.
         storage_options: Options for a URL.
@@ -57,14 +63,22 @@ def write_dataset(
         array([1.5, 2.5])
     """
     with needs_extra("xarray"):
-        from shardwise.sources.xarray.encoding import encode_tree, lazy_values
+        from shardwise.sources.xarray.encoding import (
+            encode_tree,
+            lazy_values,
+            with_times_in_seconds,
+        )
 
     store = open_store(target, Access(True, fsync, locking), storage_options)
-    job, dataset = Job(overwrite=overwrite), encode_tree(ds)
+    job, layout = Job(overwrite=overwrite), {"chunks": chunks, "shards": shards, "reads": reads}
+    if append_dim is not None:
+        steps = encode_tree(with_times_in_seconds(ds, append_dim))
+        plan_growth(steps, store, append_dim, job, compressors, elastic=True, **layout).write()
+        return Group(store, read_node(store))
+    dataset = encode_tree(ds)
     place = Target(store, job)
     if overwrite:
         check_unread(store, lazy_values(ds), deleted_first=place.deletes_first)
-    layout = {"chunks": chunks, "shards": shards, "reads": reads}
     copy = plan_copy(dataset, place, job, compressors, elastic=True, **layout)
     copy.write()
     return Group(store, copy.documents()[""])

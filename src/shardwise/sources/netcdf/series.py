@@ -1,9 +1,8 @@
 """One netCDF or HDF5 file, or many that are joined along time."""
 
-import hashlib
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from posixpath import basename
 from typing import Any
@@ -11,18 +10,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.copying.block_size import run_of_cells
 from shardwise.copying.dataset import Cells, Dataset
 from shardwise.errors import ArgumentError
 from shardwise.format.cf import PACKING, encode
-from shardwise.format.cf_time import Clock, common_units, is_time, parse_clock, time_terms
-from shardwise.format.geometry import Box, Shape, split_box, whole_box
-from shardwise.sources.joined import Arranged, Joined
+from shardwise.format.cf_time import (
+    Clock,
+    common_units,
+    count_alike,
+    is_time,
+    parse_clock,
+    time_terms,
+    with_inherited_units,
+)
+from shardwise.format.geometry import Box, Shape, whole_box
+from shardwise.sources.joined import Joined, Repeated
 from shardwise.sources.netcdf.variables import Contents, Variable, json_attributes
+from shardwise.sources.same_grid import digest_of, is_same_grid
+from shardwise.text import first_of
 
-_COMPARED_BYTES = 16 << 20
 _REFERENCES = ("coordinates", "bounds", "grid_mapping")
 _IN_STORED_TERMS = (*PACKING, "valid_range", "valid_min", "valid_max", "actual_range")
+
+# The dimensions and attributes of variables, by path.
+_Facts = Mapping[str, tuple[tuple[str | None, ...], Mapping[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -61,13 +71,16 @@ def _joined(files: list[Contents]) -> Contents:
     _check_same_variables(files)
     if (dimension := _time_dimension(files[0])) is None:
         files, dimension = list(map(_with_time_axis, files)), "time"
-    columns = {name: _in_common_terms(files, name) for name in files[0].variables}
+    meant = [with_inherited_units({n: v.attributes for n, v in f.variables.items()}) for f in files]
+    columns = {
+        name: _in_common_terms(files, name, [attributes[name] for attributes in meant])
+        for name in files[0].variables
+    }
     order = _time_order(files, columns, dimension)
     files = [files[number] for number in order]
     columns = {name: [column[number] for number in order] for name, column in columns.items()}
     _warn_of_other_attributes(files, columns)
-    variables = {name: _join(files, name, parts, dimension) for name, parts in columns.items()}
-    return replace(files[0], variables=variables)
+    return replace(files[0], variables=_joined_variables(files, columns, dimension))
 
 
 def _check_same_variables(files: list[Contents]) -> None:
@@ -98,31 +111,51 @@ def _is_clock(variable: Variable) -> bool:
     return len(variable.dimensions) == 1 and is_time(variable.attributes)
 
 
-def _with_time_axis(file: Contents) -> Contents:
-    """Add the axis to the time, its bounds and the data, but not to other coordinates."""
-    variables = file.variables
-    times = {name for name, variable in variables.items() if is_time(variable.attributes)}
-    fixed = {
+def of_the_moment(variables: _Facts) -> list[str]:
+    """Those that get a time axis if there is none: times and data, but no other coordinates."""
+    fixed = _coordinates(variables, but_for_times=True)
+    return [
+        name
+        for name, (dimensions, attributes) in variables.items()
+        if dimensions != (basename(name),) and (is_time(attributes) or name not in fixed)
+    ]
+
+
+def _coordinates(variables: _Facts, *, but_for_times: bool = False) -> set[str]:
+    """Those that others name as their coordinates, bounds or projection."""
+    words = {
         word
-        for name, variable in variables.items()
-        if name not in times
+        for _, attributes in variables.values()
+        if not (but_for_times and is_time(attributes))
         for key in _REFERENCES
-        for word in str(variable.attributes.get(key, "")).split()
+        for word in str(attributes.get(key, "")).split()
     }
-
-    def extended(name: str, variable: Variable) -> Variable:
-        if variable.dimensions == (basename(name),) or basename(name) in fixed - times:
-            return variable
-        cells = Arranged(variable.cells, (None, *range(len(variable.dimensions))))
-        return Variable(cells, ("time", *variable.dimensions), variable.attributes)
-
-    return replace(file, variables={name: extended(name, v) for name, v in variables.items()})
+    return {name for name in variables if basename(name) in words}
 
 
-def _in_common_terms(files: list[Contents], name: str) -> list[Variable]:
+def _facts(file: Contents) -> _Facts:
+    return {name: (v.dimensions, v.attributes) for name, v in file.variables.items()}
+
+
+def _with_time_axis(file: Contents) -> Contents:
+    timed = {
+        name: _along(file.variables[name], "time", 0, 1) for name in of_the_moment(_facts(file))
+    }
+    return replace(file, variables=file.variables | timed)
+
+
+def _along(variable: Variable, dimension: str, axis: int, steps: int) -> Variable:
+    """A variable that lacks the dimension holds for all of its file's steps."""
+    if dimension in (names := variable.dimensions):
+        return variable
+    axis = min(axis, len(names))
+    cells = Repeated(variable.cells, axis, steps)
+    return Variable(cells, (*names[:axis], dimension, *names[axis:]), variable.attributes)
+
+
+def _in_common_terms(files: list[Contents], name: str, own: list[dict[str, Any]]) -> list[Variable]:
     """A variable's part in each file, such that one set of attributes is true of all."""
     parts = [file.variables[name] for file in files]
-    own = [_with_inherited_units(file, name) for file in files]
     terms = _common_time_terms(files, name, own)
     if not terms and all(_packing(part) == _packing(parts[0]) for part in parts):
         return parts
@@ -156,16 +189,6 @@ def _float_type(variable: Variable) -> np.dtype[Any]:
     return np.result_type(variable.cells.dtype, *factors)
 
 
-def _with_inherited_units(file: Contents, name: str) -> dict[str, Any]:
-    """A variable's attributes. Bounds take their units and calendar from their coordinate."""
-    attributes = file.variables[name].attributes
-    for other in file.variables.values():
-        if basename(name) in (str(other.attributes.get(k)) for k in ("bounds", "climatology")):
-            units, calendar = time_terms(other.attributes)
-            attributes = {"units": units, "calendar": calendar} | attributes
-    return attributes
-
-
 def _common_time_terms(
     files: list[Contents], name: str, own: list[dict[str, Any]]
 ) -> dict[str, Any]:
@@ -175,7 +198,7 @@ def _common_time_terms(
     clocks: dict[str, Clock] = {}
     for file, (units, other) in zip(files, terms, strict=True):
         refusal = f"Cannot join {file.path} to {files[0].path}: {name!r} has the"
-        if other != calendar:
+        if other != calendar and not all(count_alike(u, calendar, other) for u in (first, units)):
             raise ArgumentError(f"{refusal} calendars {other!r} and {calendar!r}.")
         if units != first:
             try:
@@ -195,7 +218,7 @@ def _time_order(
     lines = [
         name
         for name in named_first
-        if columns[name][0].dimensions == (dimension,)
+        if all(part.dimensions == (dimension,) for part in columns[name])
         and columns[name][0].cells.dtype.kind in "iuf"
     ]
     dated = [columns[name] for name in lines if _is_clock(columns[name][0])]
@@ -219,35 +242,70 @@ def _time_order(
     return order
 
 
-def _join(files: list[Contents], name: str, parts: list[Variable], dimension: str) -> Variable:
-    first = parts[0]
-    axis = first.dimensions.index(dimension) if dimension in first.dimensions else None
-
-    def facts(part: Variable) -> dict[str, Any]:
-        lengths = [n if number != axis else None for number, n in enumerate(part.cells.shape)]
-        found = {"dimensions": part.dimensions, "shape": lengths}
-        return found | {"values": _digest(part.cells) if axis is None else None}
-
-    expected = facts(first)
-    for file, part in zip(files[1:], parts[1:], strict=True):
-        if odd := [fact for fact, value in facts(part).items() if value != expected[fact]]:
-            raise ArgumentError(
-                f"Cannot join {file.path} to {files[0].path} along {dimension or 'axis 0'}: "
-                f"they differ in the {odd[0]} of {name!r}."
-            )
-    return first if axis is None else replace(first, cells=Joined([p.cells for p in parts], axis))
-
-
-def _digest(cells: Cells) -> bytes:
-    digest = hashlib.sha256()
-    for box in split_box(
-        whole_box(cells.shape), run_of_cells(cells.shape, cells.dtype, _COMPARED_BYTES)
-    ):
-        values = cells[box]
-        digest.update(
-            repr(values.tolist()).encode() if values.dtype.kind == "T" else values.tobytes()
+def _joined_variables(
+    files: list[Contents], columns: dict[str, list[Variable]], dimension: str
+) -> dict[str, Variable]:
+    """A variable without the dimension stays so only if it is the same in all files."""
+    steps, coordinates = [_steps(file, dimension) for file in files], _coordinates(_facts(files[0]))
+    variables, rounded, varying = {}, [], []
+    for name, parts in columns.items():
+        first = parts[0]
+        axes = [p.dimensions.index(dimension) for p in parts if dimension in p.dimensions]
+        timed = [_along(p, dimension, [*axes, 0][0], n) for p, n in zip(parts, steps, strict=True)]
+        axis = timed[0].dimensions.index(dimension)
+        _check_alike(files, name, timed, axis)
+        if not axes:
+            is_axis, is_date = first.dimensions == (basename(name),), is_time(first.attributes)
+            is_grid = not is_date and (is_axis or name in coordinates)
+            digest = digest_of(first.cells)
+            odd = [n for n in range(1, len(parts)) if digest_of(parts[n].cells) != digest]
+            far = [n for n in odd if not (is_grid and is_same_grid(first.cells, parts[n].cells))]
+            if not far:
+                variables[name] = first
+                rounded += [name] if odd else []
+                continue
+            if is_axis and not (is_date and first.cells.shape == (1,)):
+                raise _differ(files[0], files[far[0]], dimension, "values", name)
+        varying += [name] if len(axes) < len(parts) else []
+        variables[name] = replace(timed[0], cells=Joined([part.cells for part in timed], axis))
+    if rounded:
+        warnings.warn(
+            f"The files differ in {first_of(rounded, 5)} only within float32's precision. The grid "
+            f"of {files[0].path} is kept.",
+            stacklevel=2,
         )
-    return digest.digest()
+    if varying:
+        warnings.warn(
+            f"The files differ in {first_of(varying, 5)}, so that is joined along "
+            f"{dimension or 'axis 0'} too, with a file's values at each of its steps.",
+            stacklevel=2,
+        )
+    return variables
+
+
+def _steps(file: Contents, dimension: str) -> int:
+    timed = (v for v in file.variables.values() if dimension in v.dimensions)
+    return max((v.cells.shape[v.dimensions.index(dimension)] for v in timed), default=1)
+
+
+def _check_alike(files: list[Contents], name: str, parts: list[Variable], axis: int) -> None:
+    def facts(part: Variable) -> dict[str, Any]:
+        lengths = [n for number, n in enumerate(part.cells.shape) if number != axis]
+        return {"dimensions": part.dimensions, "shape": lengths}
+
+    expected = facts(parts[0])
+    for file, part in zip(files, parts, strict=True):
+        if odd := [fact for fact, value in facts(part).items() if value != expected[fact]]:
+            raise _differ(files[0], file, parts[0].dimensions[axis], odd[0], name)
+
+
+def _differ(
+    first: Contents, other: Contents, dimension: str | None, fact: str, name: str
+) -> ArgumentError:
+    return ArgumentError(
+        f"Cannot join {other.path} to {first.path} along {dimension or 'axis 0'}: "
+        f"they differ in the {fact} of {name!r}."
+    )
 
 
 def _warn_of_other_attributes(files: list[Contents], columns: dict[str, list[Variable]]) -> None:

@@ -47,6 +47,32 @@ def encode_tree(source: xr.Dataset | xr.DataTree) -> Dataset:
     return dataset
 
 
+def with_times_in_seconds(source: Any, dim: str) -> Any:
+    """A copy in which dates along `dim` that name no units are counted in seconds.
+
+    xarray would choose days for a single date, and no later hour would fit.
+    """
+    if not isinstance(source, xr.Dataset | xr.DataTree):
+        return source
+    source = source.copy(deep=False)
+    for node in source.subtree if isinstance(source, xr.DataTree) else [source]:
+        bounds = {variable.attrs.get("bounds") for variable in node.variables.values()}
+        for name, variable in node.variables.items():
+            grows = dim in (name, *variable.dims) and name not in bounds
+            is_free = not variable.encoding.keys() & {"units", "dtype"}
+            if grows and is_free and not variable.chunks and _has_dates(variable):
+                variable.encoding = variable.encoding | {"units": "seconds since 1970-01-01"}
+    return source
+
+
+def _has_dates(variable: xr.Variable) -> bool:
+    """Only whole seconds count."""
+    if variable.dtype.kind == "M":
+        return bool((variable.values.astype("M8[s]") == variable.values).all())
+    dates = variable.values.flat if variable.dtype.kind == "O" and variable.size else [None]
+    return all(getattr(date, "microsecond", None) == 0 for date in dates)
+
+
 def _cells(variable: xr.Variable, encoded: ArrayNode) -> Cells:
     """A variable that is still a stored array, encoded as it was, is copied from that array."""
     values = encoded.cells
