@@ -41,7 +41,7 @@ def hidden_files(path):
 
 @settings(max_examples=40)
 @given(st.data())
-def test_any_run_equals_numpy_and_build_pyramid(tmp_path_factory, data):
+def test_any_run_equals_numpy_and_build_pyramid(tmp_path_factory, request, data):
     def draw(low, high):
         return data.draw(st.integers(low, high))
 
@@ -61,6 +61,7 @@ def test_any_run_equals_numpy_and_build_pyramid(tmp_path_factory, data):
     planes, step = values.reshape(-1, *values.shape[-2:]), math.prod(values.shape[1:-2])
 
     stream = sw.ImageStream(path := folder / "run.zarr", **arguments)
+    request.addfinalizer(lambda: stream.close())  # Hypothesis may abandon an example.
     while (at := stream.frames) < len(planes):
         stream.append(planes[at : at + draw(1, 2 * step + 1)])
         if (action := draw(0, 3)) == 1:
@@ -112,7 +113,7 @@ def test_append_copies_and_waits_only_for_a_full_backlog(path, monkeypatch):
         waiting = stream.frames
         disk.set()
         camera.join()
-    assert waiting == 3
+    assert waiting == 4  # One is encoded, and three fill the backlog.
     assert sw.open(path)["0"][:, 0, 0].tolist() == list(range(1, 9))
 
 

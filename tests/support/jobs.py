@@ -130,6 +130,8 @@ def _objects(values):
 def _segment(scene, source, **arguments):
     tile = (scene.layout["chunks"][0] * 2, scene.layout["shards"][1])
     sw.segment(_objects, source, tile=tile, overlap=1, **arguments)
+
+
 def _stream(scene, **arguments):
     """Each row of the source is a frame."""
     frames = scene.source[...][:, None]

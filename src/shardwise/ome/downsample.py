@@ -131,6 +131,8 @@ def _mean(values: NDArray[Any], factors: Shape, counts: NDArray[np.int32] | None
     if values.dtype.kind in "fc":
         with np.errstate(invalid="ignore", over="ignore"):
             return _fold(values, factors, np.add, np.result_type(values.dtype, "f8")) / count
+    if counts is None and _pairs_up(values, factors):
+        return _mean_of_pairs(values, factors)
     # The narrowest type in which both the sum and the rounding are exact.
     bits = 8 * values.itemsize + math.prod(factors).bit_length() + 1
     if bits > 53:
@@ -139,6 +141,23 @@ def _mean(values: NDArray[Any], factors: Shape, counts: NDArray[np.int32] | None
     exact = np.float32 if bits <= 24 else np.float64
     means = np.divide(_fold(values, factors, np.add, exact), count, dtype=exact)
     return np.rint(means, out=means)
+
+
+def _pairs_up(values: NDArray[Any], factors: Shape) -> bool:
+    """Whether these are a camera's usual pixels, in blocks that `_mean_of_pairs` can take."""
+    is_plain = values.dtype in (np.uint8, np.uint16) and values.strides[-1] == values.itemsize
+    return is_plain and factors[-1] == 2 and math.prod(factors) in (2, 4, 8, 16)
+
+
+def _mean_of_pairs(values: NDArray[Any], factors: Shape) -> Any:
+    """Two neighbours are read as one wider integer, so that every pass is over plain rows."""
+    bits, shift = 8 * values.itemsize, math.prod(factors).bit_length() - 1
+    pairs = values.view(f"u{2 * values.itemsize}")
+    sums = pairs >> bits
+    sums += pairs & ((1 << bits) - 1)
+    sums = _fold(sums, (*factors[:-1], 1), np.add, sums.dtype)
+    sums += (sums >> shift & 1) + ((1 << shift - 1) - 1)
+    return sums >> shift
 
 
 def _wide_mean(values: NDArray[Any], factors: Shape, count: NDArray[Any]) -> Any:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shardwise.copying.any_array import StoredCells, as_cells
 from shardwise.copying.dataset import Cells
 from shardwise.copying.write_shard import encode_box
-from shardwise.engine.commit import Cover, commit_shard
+from shardwise.engine.commit import Cover, Encoded, commit_shard
 from shardwise.engine.growing_shard import GrowingShard
 from shardwise.engine.resize import erase_beyond, set_shape, with_length
 from shardwise.engine.stored_array import StoredArray
@@ -48,6 +48,7 @@ class GrowingLevel:
         self._to_encode = Slabs(shape, stored.geometry.chunks, dtype)
         self._to_coarsen = Slabs(shape, self._factors, dtype)
         self._shards: dict[int, GrowingShard] = {}
+        self._encoded: list[tuple[int, Encoded]] = []  # With the number of their shard.
         self._planes, self.step_planes = 0, math.prod(shape[1:-2])
 
     @property
@@ -81,11 +82,14 @@ class GrowingLevel:
             self._coarser.resume(steps // self._factors[0], is_clean=is_clean)
 
     def add(self, planes: NDArray[Any]) -> None:
-        """The planes must not change afterwards."""
+        """The planes must not change afterwards. Earlier ones are written meanwhile."""
+        earlier, self._encoded = self._encoded, []
         steps = [functools.partial(self._encode, self._to_encode.add(planes))]
+        if earlier:
+            steps.append(functools.partial(self._store, earlier))
         if self._coarser:
             steps.insert(0, functools.partial(self._coarsen, self._to_coarsen.add(planes)))
-        run_all(lambda step: step(), steps, 2)
+        run_all(lambda step: step(), steps, len(steps))
         self._planes += len(planes)
 
     def flush(self, *, is_last: bool = False) -> None:
@@ -100,6 +104,8 @@ class GrowingLevel:
         if (steps := self.steps) == self._published:
             return
         self._encode(self._to_encode.unfinished())
+        encoded, self._encoded = self._encoded, []
+        self._store(encoded)
         geometry = self._stored.geometry
         spans = {number: geometry.shard_box(number)[0] for number in self._shards}
         due = [self._shards[number] for number, span in spans.items() if span.start < steps]
@@ -142,10 +148,13 @@ class GrowingLevel:
         [number] = stored.geometry.shards_touched(part[0])
         produce = functools.partial(encode_box, stored, *part)
         if layout and layout.at_end:
-            for chunks in produce(None):
-                self._shard(number).add(chunks)
+            self._encoded += [(number, chunks) for chunks in produce(None)]
         else:
             commit_shard(stored, number, produce, Cover.PART if layout else Cover.ALL)
+
+    def _store(self, encoded: list[tuple[int, Encoded]]) -> None:
+        for number, chunks in encoded:
+            self._shard(number).add(chunks)
 
     def _shard(self, number: int) -> GrowingShard:
         if number not in self._shards:

@@ -22,7 +22,7 @@ from shardwise.errors import ArgumentError, ExistsError
 from shardwise.format import ome
 from shardwise.format.axes import PerAxis
 from shardwise.format.compressors import Compressors
-from shardwise.format.documents import Document
+from shardwise.format.documents import V3_KEY, Document
 from shardwise.jobs.journal import Journal, check_idle
 from shardwise.jobs.runner import Job
 from shardwise.jobs.target import SCRATCH, Target
@@ -305,6 +305,8 @@ def _claim(
         journal = stack.enter_context(Journal(store))
         journal.start(settings)
         remove_tree(store.child(SCRATCH))
+        with store.transaction(V3_KEY):
+            pass  # A lock that a kill left goes with its next holder.
         return journal, plan.stored_levels(store)
     target = Target(store, job)
     journal = stack.enter_context(target.claim(settings))

@@ -97,9 +97,15 @@ def joined(
 
 def reserve(fd: int, part: bytes | memoryview | FileRange) -> None:
     """Allocating a large part's blocks at once is quicker than page by page as it is written."""
-    if sys.platform == "linux" and not isinstance(part, FileRange) and len(part) >= 1 << 20:
+    if not isinstance(part, FileRange) and len(part) >= 1 << 20:
+        reserve_bytes(fd, os.lseek(fd, 0, os.SEEK_CUR), len(part))
+
+
+def reserve_bytes(fd: int, start: int, length: int) -> None:
+    """This also spares ext4 writing the file out when it is renamed over another."""
+    if sys.platform == "linux":
         with suppress(OSError):  # The write reports whatever matters.
-            os.posix_fallocate(fd, os.lseek(fd, 0, os.SEEK_CUR), len(part))
+            os.posix_fallocate(fd, start, length)
 
 
 def write_part(fd: int, part: bytes | memoryview | FileRange) -> None:

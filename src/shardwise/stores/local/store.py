@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
 from shardwise.errors import ShardwiseError, StoreError
@@ -22,7 +22,16 @@ from shardwise.stores.base import (
     Version,
     clean_path,
 )
-from shardwise.stores.local.files import File, file_version, joined, reason_of, reserve, write_part
+from shardwise.stores.local.files import (
+    File,
+    file_version,
+    joined,
+    part_length,
+    reason_of,
+    reserve,
+    reserve_bytes,
+    write_part,
+)
 from shardwise.stores.local.folders import empty_folder, files_below
 from shardwise.stores.local.locks import locked
 from shardwise.stores.local.mounts import mount_of
@@ -240,7 +249,9 @@ class LocalStore(Store):
             self._make_folder(os.path.dirname(path))
             fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             try:
-                os.lseek(fd, 0, os.SEEK_END)  # `copy_file_range` refuses O_APPEND.
+                end = os.lseek(fd, 0, os.SEEK_END)  # `copy_file_range` refuses O_APPEND.
+                if self._mount.gains_by_reserving and isinstance(parts, Sequence):
+                    reserve_bytes(fd, end, sum(map(part_length, parts)))
                 for part in parts:
                     write_part(fd, part)
             finally:
