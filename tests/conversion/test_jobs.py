@@ -1,5 +1,6 @@
 """A conversion after kill -9, and on a cluster that loses a worker."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -66,7 +67,10 @@ def test_resume_after_kill_9_redoes_only_unfinished_shards(source, path):
     assert_everyone_reads(path, VALUES)
 
 
-def test_a_worker_that_is_killed_midway_loses_nothing(tmp_path, source, path, client):
+def test_a_worker_that_is_killed_midway_loses_nothing(tmp_path, source, path, client, monkeypatch):
+    # Dask's record of a lost result can be malformed, which under pytest alone is an error.
+    monkeypatch.setattr(logging.getLogger("distributed.scheduler"), "disabled", True)
+
     def arm(marker):
         from shardwise.copying import passes
 

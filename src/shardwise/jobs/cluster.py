@@ -112,7 +112,8 @@ def run_on_cluster(
 
     size = 1 + count // (_BATCHES_PER_THREAD * threads())
     batches = (range(count)[at : at + size] for at in range(0, count, size))
-    ending = distributed.as_completed(loop=client.loop, with_results=True, raise_errors=False)
+    # Without `with_results`: it waits for ever if fetching a result from a dying worker fails.
+    ending = distributed.as_completed(loop=client.loop)
     queued: dict[Any, range] = {}
 
     def submit(count: int) -> None:
@@ -127,12 +128,13 @@ def run_on_cluster(
         shared = client.submit(cloudpickle.loads, cloudpickle.dumps(work), pure=False)
         try:
             submit(_QUEUED_PER_THREAD * threads())
-            for number, (future, finished) in enumerate(ending, 1):
-                journal.log.merge(finished if isinstance(finished, dict) else future.result())
+            for number, ended in enumerate(ending.batches(), 1):
+                for finished in client.gather(ended):
+                    journal.log.merge(finished)
                 journal.check()
-                advance(len(queued.pop(future)))
+                advance(sum(len(queued.pop(future)) for future in ended))
                 # Workers join and leave, as a batch system starts and ends them.
-                submit(1 if number % 16 else _QUEUED_PER_THREAD * threads() - len(queued))
+                submit(len(ended) if number % 16 else _QUEUED_PER_THREAD * threads() - len(queued))
         finally:
             client.cancel(list(queued))
 
