@@ -15,7 +15,7 @@ SHORT_FORMS = {
     "JOB": "memory='1GB', scheduler=None, resume=False, overwrite=False, progress=None",
     "WRITING": "storage_options=None, fsync=True, locking=True",
     "LAYOUT": "chunks='auto', shards='auto', compressors='auto'",
-    "QUERY": "sel=..., axis=None, *, weighted=False, bins=None",
+    "QUERY": "sel=..., axis=None, *, weighted=False, bins=None, regions=None, groupby=None",
     "...": "Ellipsis",
 }
 # Users get these from other calls, or never call them.

@@ -96,6 +96,73 @@ def stats_series(folder):
         yield Trial({OURS: ours, **others}, checker(expected))
 
 
+@workload("climatology", first=200, goal=200)
+def climatology(folder):
+    values, dates = temperatures(GRIDS.shape[0]), xr.date_range("2021", periods=17520, freq="h")
+    array, months = store_grids(folder, values), dates.month.values
+    sw.open(folder, "r+", fsync=False).create_array(
+        "time",
+        data=np.arange(len(dates)),
+        dimension_names=["time"],
+        attributes={"units": "hours since 2021-01-01"},
+    )
+    stats = sw.build_stats(array, over="time", block={"time": "MS"}, fsync=False)
+    expected = [mean_map(values[months == month]) for month in range(1, 13)]
+    with peers(folder, lambda sst: sst.groupby("time.month").mean()) as others:
+        ours = Contender(lambda: stats.mean(axis="time", groupby={"time": months}))
+        others = {name.replace("Dask", "flox, Dask"): peer for name, peer in others.items()}
+        yield Trial({OURS: ours, **others}, checker(expected))
+
+
+def countries(count):
+    """Ragged outlines of 64 corners, from 8° to 40° across."""
+    import shapely
+
+    rng, angles = np.random.default_rng(0), np.linspace(0, 2 * np.pi, 64, endpoint=False)
+    circle = np.column_stack([np.cos(angles), np.sin(angles)])
+    centres = rng.uniform([-150, -60], [150, 60], (count, 1, 2))
+    radii = rng.uniform(4, 20, (count, 1, 1)) * rng.uniform(0.7, 1, (count, 64, 1))
+    return shapely.polygons(centres + radii * circle)
+
+
+@workload("regions", first=50, goal=50)
+def regions(folder):
+    import geopandas
+    import xvec  # noqa: F401
+    from exactextract import exact_extract
+    from exactextract.raster import NumPyRasterSource
+
+    values, polygons = temperatures(2920), countries(50)
+    store_grids(folder, values)
+    group = sw.open(folder, "r+", fsync=False)
+    for name, labels in [("lat", np.arange(89.0, -90, -2)), ("lon", np.arange(-179.0, 180, 2))]:
+        group.create_array(name, data=labels, dimension_names=[name])
+    grid = NumPyRasterSource(np.zeros((90, 180)), -180, -90, 180, 90)
+    features = [{"type": "Feature", "geometry": p.__geo_interface__} for p in polygons]
+    expected = []
+    for found in exact_extract(grid, features, ["cell_id", "coverage"]):
+        cells = values.reshape(len(values), -1)[:, found["properties"]["cell_id"]].astype(float)
+        shares = np.where(np.isnan(cells), 0, found["properties"]["coverage"].astype(float))
+        with np.errstate(invalid="ignore"):
+            expected.append(np.nansum(cells * shares, axis=1) / shares.sum(axis=1))
+
+    def check(name, result):
+        np.testing.assert_allclose(result.transpose(..., "time"), expected, rtol=1e-6)
+
+    def by_xvec():
+        sst = xr.open_zarr(folder, chunks=None, consolidated=False).sst.load()
+        return sst.xvec.zonal_stats(series, "lon", "lat", stats="mean", method="exactextract")
+
+    def by_shardwise():
+        sst = xr.open_dataset(folder, engine="shardwise").sst
+        return sst.shardwise.mean(NAMES[1:], regions=dict(enumerate(polygons)))
+
+    series = geopandas.GeoSeries(polygons, crs=4326)
+    with zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"}):
+        contenders = {OURS: Contender(by_shardwise), "xvec and exactextract": Contender(by_xvec)}
+        yield Trial(contenders, check)
+
+
 @workload("stats-build", first=0.5, goal=1.5)
 def stats_build(folder):
     values = temperatures(GRIDS.shape[0])

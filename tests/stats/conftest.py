@@ -6,6 +6,14 @@ import pytest
 import xarray as xr
 from support.stats import EVERYTHING, build
 
+from shardwise.stats.build import task_size
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Many tasks, whose edges cut through blocks."""
+    monkeypatch.setattr(task_size, "_TILE_DATA_BYTES", (1, 1000))
+
 
 @pytest.fixture(scope="session")
 def ostia():
@@ -18,7 +26,7 @@ def ostia():
 def ocean(ostia, tmp_path_factory):
     """The path of those temperatures as a dataset with statistics. Tests only read it."""
     path = tmp_path_factory.mktemp("ocean") / "ostia.zarr"
-    layout = {"chunks": (3, 6, 24), "shards": (18, 18, 432), "_FillValue": 1e20}
+    layout = {"chunks": (6, 6, 72), "shards": (18, 18, 432), "_FillValue": 1e20}
     ostia.to_zarr(path, encoding={"sst": layout}, consolidated=False)
     build(
         path / "sst",

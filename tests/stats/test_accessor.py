@@ -11,11 +11,12 @@ from shardwise.integrations.xarray.backend import Backend
 pytestmark = pytest.mark.filterwarnings("error:This DataArray", "error:.*has changed since")
 
 SPAN, SPACE = slice("2007-03", "2009-08"), ("latitude", "longitude")
+DASK_CHUNKS = {"time": 18, "latitude": -1, "longitude": -1}
 OPENERS = {
     "zarr": {"engine": "zarr", "consolidated": False},
-    "zarr-dask": {"engine": "zarr", "consolidated": False, "chunks": {}},
+    "zarr-dask": {"engine": "zarr", "consolidated": False, "chunks": DASK_CHUNKS},
     "ours": {"engine": Backend},
-    "ours-dask": {"engine": Backend, "chunks": {}},
+    "ours-dask": {"engine": Backend, "chunks": DASK_CHUNKS},
 }
 
 
@@ -26,7 +27,7 @@ def opened(request, ocean):
 
 @pytest.fixture
 def sst(ocean):
-    return xr.open_zarr(ocean, consolidated=False).sst
+    return xr.open_zarr(ocean, chunks=DASK_CHUNKS, consolidated=False).sst
 
 
 @pytest.fixture
@@ -71,6 +72,38 @@ def test_seasons_bins_and_longitudes_around_the_globe(sst, exact):
     atlantic = exact.sel(longitude=(exact.longitude >= 330) | (exact.longitude <= 10)).mean(SPACE)
     for span in (slice(330, 10), slice(-30, 10)):
         assert_same(sst.shardwise.mean(SPACE, longitude=span), atlantic)
+
+
+@pytest.mark.parametrize(
+    "span", [slice(330, 10), slice(-30, 10), [slice(0, 10), slice(330, 359.9)]]
+)
+def test_a_map_across_the_seam_runs_from_west_to_east(sst, exact, span):
+    halves = [exact.sel(longitude=slice(330, 360)), exact.sel(longitude=slice(0, 10))]
+    assert_same(
+        sst.shardwise.mean("time", longitude=span), xr.concat(halves, "longitude").mean("time")
+    )
+
+
+def test_without_statistics_it_scans_and_advises_once(path):
+    values = np.random.default_rng(0).random((4000, 4))
+    rain = xr.DataArray(values, {"lat": [0.0, 20, 40, 60]}, ("time", "lat"), "rain")
+    rain.to_zarr(path, encoding={"rain": {"chunks": (200, 4)}}, consolidated=False)
+    opened = xr.open_dataset(path, engine=Backend).rain
+    with pytest.warns(UserWarning, match="--over time`, would store .* down to about") as said:
+        means = [opened.shardwise.mean("time") for _ in range(2)]
+    assert [warning.filename for warning in said] == [__file__]
+    assert_same(means[1], rain.mean("time"))
+    assert opened.shardwise.explain("time").over == ()
+
+    weights = np.cos(np.deg2rad(rain.lat))
+    assert_same(
+        opened.shardwise(weights=weights).mean(weighted=True), rain.weighted(weights).mean()
+    )
+    with pytest.raises(ValueError, match="no statistics, and so no weights"):
+        opened.shardwise.mean(weighted=True)
+    with pytest.raises(FileNotFoundError, match="no statistics at"):
+        opened.shardwise(location=path / "nowhere").mean()
+    assert not (path / "rain_stats").exists()
 
 
 def test_falling_latitudes_and_a_360_day_calendar(path):
@@ -124,7 +157,7 @@ def test_bins_of_a_changed_array(sst, exact):
 
 
 def test_an_undecoded_array_is_not_answered_with_decoded_sums(ocean):
-    raw = xr.open_zarr(ocean, mask_and_scale=False, consolidated=False).sst.drop_attrs()
+    raw = xr.open_dataset(ocean, engine=Backend, mask_and_scale=False).sst.drop_attrs()
     with pytest.warns(UserWarning, match="xarray computes the answer"):
         assert raw.shardwise.max() == np.float32(1e20)
 
@@ -145,6 +178,11 @@ def test_an_array_that_grew_after_opening_is_answered_as_it_was_opened(path, tmp
         ({"time": slice("2009", "2007")}, "2009 to 2007 on time"),
         ({"time": slice("2007-02-30", None)}, "2007-02-30 to the end"),
         ({"latitude": slice(40, 50)}, "40 to 50 on latitude"),
+        ({"time": "2007-03-02"}, "No step matches"),
+        ({"time": slice("01.03.2007", None)}, "'01.03.2007' is ambiguous"),
+        ({"bins": {"time": ["1/3/2007", "1/5/2007"]}}, "is ambiguous"),
+        ({"groupby": "time.moon"}, "groupby: 'time.moon'"),
+        ({"groupby": "latitude.month"}, "groupby: 'latitude.month'"),
         ({"dim": "depth"}, "no dimension 'depth'"),
         ({"bins": {"time": "often"}}, "cannot cut time by 'often'"),
     ],

@@ -14,27 +14,23 @@ from support.processes import peak_memory
 from support.stats import EVERYTHING, STATISTICS, assert_matches, build, climate
 
 import shardwise as sw
-from shardwise.stats.build import fill_nodes, summarise_blocks
-from shardwise.stats.format import block_sizes
+from shardwise.stats.build import task_size
+from shardwise.stats.build.sum_shards import ShardSums
 
+FIXTURES = Path(__file__).parent / "fixtures"
 SETS = [("time",), ("lat", "lon")]
-
-
-@pytest.fixture
-def small_tiles(monkeypatch):
-    """Many tasks, whose edges cut through the shards of the data."""
-    monkeypatch.setattr(block_sizes, "_TILE_DATA_BYTES", (1, 1000))
 
 
 def test_auto_blocks_follow_chunks_and_take_about_a_twentieth(path):
     array, _ = climate(path, (2000, 60, 60), (10, 20, 20), (500, 60, 60))
     stats = build(array, over=SETS, weights={"lat": np.ones(60)})
     group = zarr.open_group(f"{path}_stats", mode="r")
-    block = group.attrs["shardwise_stats"]["block"]
-    share = sum(a.nbytes for name, a in group.arrays() if name.startswith("over")) / array.nbytes
-    assert not np.remainder(block, array.chunks).any()
+    sets = group.attrs["shardwise_stats"]["sets"]
+    sizes = [(a, b["size"]) for s in sets for a, b in zip(s["axes"], s["blocks"], strict=True)]
+    share = sum(a.nbytes for _, a in group.arrays() if a.ndim == 4) / array.nbytes
+    assert not any(size % array.chunks[axis] for axis, size in sizes)
     assert 0.04 < share <= 0.05
-    assert f"(time={block[0]})" in repr(stats)
+    assert f"(time={sizes[0][1]})" in repr(stats)
     assert f"{share:.1%} of the data" in repr(stats)
 
 
@@ -82,13 +78,14 @@ def test_an_interrupted_build_is_refused_and_resumes(path, monkeypatch, small_ti
     array, values = climate(path)
     settings, done = {"over": SETS, "block": (12, 2, 3)}, []
 
-    def fill_leaves(*arguments):
+    def sum_tile(sums, visits, tile, threads):
         if len(done) >= 3 and failing:
             raise KeyboardInterrupt
-        summarise_blocks.fill_leaves(*arguments)
-        done.append(str(arguments[-1]))
+        original(sums, visits, tile, threads)
+        done.append(tile)
 
-    monkeypatch.setattr(fill_nodes, "fill_leaves", fill_leaves)
+    original = ShardSums.sum_tile
+    monkeypatch.setattr(ShardSums, "sum_tile", sum_tile)
     failing = True
     with pytest.raises(KeyboardInterrupt):
         build(array, **settings)
@@ -100,7 +97,7 @@ def test_an_interrupted_build_is_refused_and_resumes(path, monkeypatch, small_ti
         build(array, **settings, keep="std", resume=True)
 
     failing = False
-    monkeypatch.setattr(block_sizes, "_TILE_DATA_BYTES", (4000, 4000))  # As on another machine.
+    monkeypatch.setattr(task_size, "_TILE_DATA_BYTES", (4000, 4000))  # As on another machine.
     stats = build(array, **settings, resume=True, memory="500MB")
     assert not list(path.parent.glob("*_stats/.*"))
     assert len(done) == len(set(done)) > 5
@@ -148,6 +145,12 @@ def test_a_build_and_a_scan_hold_little_of_a_large_array(path):
         ({"keep": ["median"]}, "keep: 'median'"),
         ({"block": {"time": 0}}, "block"),
         ({"block": 10**30}, "past the limit"),
+        ({"block": {"time": "MS"}}, "'time' .* no dates"),
+        ({"block": {"time": "monthly"}}, "'monthly' is not a number of cells"),
+        ({"block": [{"time": 4}, {"lat": 2}]}, "2 entries for 1 sets"),
+        ({"block": [{"lat": 2}]}, "an axis that its set in over lacks"),
+        ({"overhead": 0}, "overhead: 0 is not"),
+        ({"overhead": "5%"}, "overhead: '5%' is not"),
         ({"memory": "1kB"}, "need .* of memory"),
     ],
 )
@@ -163,6 +166,12 @@ def test_bad_arguments_write_nothing(path, tmp_path, settings, message):
 def test_only_real_numbers_have_statistics(path, dtype):
     with pytest.raises(ValueError, match="need real numbers"):
         build(stored(path, np.zeros(4, dtype)), over=0)
+
+
+def test_too_many_shards_are_refused_at_once(path):
+    array = sw.create_array(path, shape=(10**9, 10**9), dtype="u1", chunks=(128, 128), shards=None)
+    with pytest.raises(ValueError, match="up to 20,000,000"):
+        build(array, over=[0, (0, 1)])
 
 
 def test_no_location_costs_data(path, tmp_path):
@@ -190,6 +199,15 @@ def test_no_location_costs_data(path, tmp_path):
         ({"sel": [1, 1]}, "listed twice"),
         ({"bins": {"time": [9, 3]}}, "must rise"),
         ({"bins": {"time": [0.5, 3]}}, "two or more indices"),
+        ({"groupby": "time.month"}, "needs labels"),
+        ({"groupby": {"time": [1, 2]}}, "for each of 70 steps"),
+        ({"groupby": {0: np.zeros(70, int)}, "bins": {0: [0, 9]}}, "both bins and groupby"),
+        ({"regions": np.ones((12, 8), bool)}, r"shape \(12, 8\) does not fit"),
+        ({"regions": np.ones((8, 12), int)}, "mask == n for n in"),
+        ({"regions": {"sea": np.full((8, 12), 1.5)}}, r"regions\['sea'\].* not 1.5"),
+        ({"regions": np.full((8, 12), np.nan)}, "from 0 to 1, not nan"),
+        ({"regions": {}}, "no region"),
+        ({"regions": np.ones((8, 12), bool), "bins": {"lat": [0, 4]}}, "lies under regions"),
         ({"weighted": True}, "have no weights"),
     ],
 )
@@ -216,9 +234,10 @@ def test_statistics_of_another_array_are_refused(path, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "format version 2"),
-        ({"block": [0, 1, 1]}, "damaged"),
+        ({"version": 3}, "format version 3"),
+        ({"tile": [0, 1, 1]}, "damaged"),
         ({"sets": [[7]]}, "damaged"),
+        ({"sets": [{"axes": [0], "blocks": [{"size": 0, "listed": []}]}]}, "damaged"),
     ],
 )
 def test_a_newer_or_damaged_description_is_refused(path, change, message):
@@ -240,7 +259,7 @@ def test_lost_files_are_an_error_and_not_zeros(path, lost):
 
 
 def test_format_version_1_keeps_opening(path):
-    shutil.copytree(Path(__file__).parent / "fixtures/version-1.zarr", path)
+    shutil.copytree(FIXTURES / "version-1.zarr", path)
     values = zarr.open_array(path / "rain", mode="r")[...].astype(float)
     values[values == -1] = np.nan
     stats = sw.open_stats(path / "rain", check=False)
@@ -248,6 +267,27 @@ def test_format_version_1_keeps_opening(path):
     for statistic in STATISTICS:
         assert_matches(getattr(stats, statistic)(np.s_[2:], 0), statistic, values[2:], 0)
     assert_matches(stats.std(weighted=True), "std", values, None, np.arange(1, 20)[:, None])
+    assert stats.update().changed == 0
+
+    array = sw.open(path / "rain", "r+")
+    array[3, 0] = values[3, 0] = 9
+    array.resize((17, 3))
+    file = path / "rain_stats/zarr.json"
+    assert stats.update().changed
+    assert stats.explain(axis=0).data_bytes == 0
+    assert_matches(stats.std(axis=0), "std", values[:17], 0)
+    before = json.loads((FIXTURES / "version-1.zarr/rain_stats/zarr.json").read_text())
+    old, new = (d["attributes"]["shardwise_stats"] for d in (before, json.loads(file.read_text())))
+    assert {key for key in old | new if old[key] != new[key]} == {"shape", "origin", "revision"}
+
+
+def test_format_version_2_keeps_opening(path):
+    shutil.copytree(FIXTURES / "version-2.zarr", path)
+    values = zarr.open_array(path / "rain", mode="r")[...].astype(float)
+    stats = sw.open_stats(path / "rain", check=False)
+    for sel, axis in [(np.s_[10:40], 0), (..., (1, 2)), (np.s_[:, 1:], (1, 2))]:
+        assert stats.explain(sel, axis).data_bytes == 0
+        assert_matches(stats.mean(sel, axis), "mean", values[sel], axis)
     assert stats.update().changed == 0
 
 

@@ -15,7 +15,8 @@ from support.arrays import files_in, open_tensorstore, scratch, stored
 from support.stats import EVERYTHING, STATISTICS, assert_matches, build, climate
 
 import shardwise as sw
-from shardwise.stats.build import fill_nodes, summarise_blocks
+from shardwise.stats.build import fill_nodes, task_size
+from shardwise.stats.build.sum_shards import ShardSums
 from shardwise.stats.format.stats_group import StatsGroup
 from shardwise.stats.query import stats as queries
 
@@ -36,11 +37,13 @@ def summed(monkeypatch):
     """The boxes of the data that are summed into blocks from now on."""
     boxes = []
 
-    def fill_leaves(*arguments):
-        summarise_blocks.fill_leaves(*arguments)
-        boxes.append(arguments[-1])
+    original = ShardSums._sum_piece
 
-    monkeypatch.setattr(fill_nodes, "fill_leaves", fill_leaves)
+    def sum_piece(sums, read, piece):
+        boxes.append(piece)
+        return original(sums, read, piece)
+
+    monkeypatch.setattr(ShardSums, "_sum_piece", sum_piece)
     return boxes
 
 
@@ -97,6 +100,20 @@ def test_after_a_copy_an_update_only_hashes(path, tmp_path, summed):
     before = files_in(tmp_path / "copy")
     assert stats.update().hashed == 0
     assert files_in(tmp_path / "copy") == before
+
+
+def test_a_shard_whose_sums_exceed_memory_is_shared_by_tasks(path, tmp_path, monkeypatch, summed):
+    monkeypatch.setattr(task_size, "_TILE_NODE_BYTES", 2000)
+    array, values = climate(path / "sst", shards=(32, 8, 12))
+    build(array, **SETTINGS)
+    shutil.copytree(path, tmp_path / "copy")
+    sw.open(tmp_path / "copy/sst", "r+")[40, 7, 11] = values[40, 7, 11] = 99
+    stats = sw.open_stats(tmp_path / "copy/sst")
+    summed.clear()
+    assert str(stats.update()) == "Shards hashed: 3. Shards summed again: 1."
+    assert len(summed) > 2
+    assert all(box[0].start >= 32 and box[0].stop <= 64 for box in summed)
+    assert_all_right(stats, values)
 
 
 def test_an_append_leaves_earlier_blocks_alone(path, summed):
@@ -210,9 +227,10 @@ def test_in_a_bucket_a_second_writer_is_refused(s3, monkeypatch):
 
 def test_a_shard_that_changes_during_the_build_stays_stale(path, monkeypatch):
     array, values = climate(path)
+    original = fill_nodes.fill_leaves
 
     def fill_leaves(*arguments):
-        summarise_blocks.fill_leaves(*arguments)
+        original(*arguments)
         array[0, 0, 0] = values[0, 0, 0] = 500
 
     with monkeypatch.context() as patch:
@@ -240,7 +258,7 @@ def test_a_rebuild_under_a_running_query_restarts_it(path, monkeypatch):
 
 def test_weights_do_not_reach_appended_cells(path):
     array, values = climate(path)
-    stats = build(array, over="time", weights={"time": np.ones(70)})
+    stats = build(array, over="time", weights={"time": np.ones(70)}, block=8)
     array.append(values[:3])
     for attempt in (lambda: stats.mean(weighted=True), stats.update):
         with pytest.raises(ValueError, match="grown past the 70 weights"):

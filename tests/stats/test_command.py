@@ -1,13 +1,17 @@
 import csv
+import json
 
 import matplotlib.image
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
+from shapely import box
 from support.arrays import files_in, stored
 from support.commands import shardwise
+from support.stats import dataset
 
 import shardwise as sw
 
@@ -24,6 +28,7 @@ def test_build_query_and_update(path, tmp_path, ostia):
     built = shardwise("stats", "build", path / "sst", *sets, "--weights", "cos(latitude)")
     assert built.code == 0
     assert "% of the data" in built.out
+    assert "a calendar year" in built.out
 
     box = ["--sel", "latitude=-3:5", "--sel", "longitude=170..-120"]
     query(path / "sst", *sets[2:], *box, "--weighted", "-o", tmp_path / "series.csv")
@@ -46,6 +51,8 @@ def test_build_query_and_update(path, tmp_path, ostia):
         "time=2007-03..2009-08",
         "time=2007-03:2009-08",
         " time = 2007-03-01T00:00:2009-08-31 23:59:59",
+        "time=2007-03-01T00:00:00Z..2009-08-31T23:59:59.5Z",
+        "time=2007-03-16T17:30+05:30:2009-08-16T04:00-0800",
         "0=2007-03..2008,2009-01..2009-08",
     ],
 )
@@ -55,15 +62,81 @@ def test_a_map_as_netcdf(ocean, ostia, tmp_path, span):
     with xr.open_dataarray(tmp_path / "map.NC") as found:
         xr.testing.assert_allclose(found, expected.reset_coords(drop=True), rtol=1e-12)
         assert found.units == "K"
+        assert (found.time_coverage_start[:7], found.time_coverage_end[:7]) == (
+            "2007-03",
+            "2009-08",
+        )
 
 
 def test_a_table_of_bins_at_the_nearest_point(ocean, ostia):
     point = ["--sel", "latitude=0", "--sel", "longitude=180.1"]
     header, *rows = query(ocean / "sst", "max", *point, "--bins", "time=YS").splitlines()
     expected = ostia.sst[:, 9, 216].resample(time="YS").max()
-    assert header.split() == ["time", "max", "of", "sst"]
+    assert header.split() == ["time", "max", "of", "sst", "(K)"]
     assert rows[0].split()[0] == "2006-01-01"
-    assert [float(row.split()[1]) for row in rows] == expected.values.tolist()
+    assert [row.split()[1] for row in rows] == [f"{n:.6g}" for n in expected.values]
+
+
+def test_a_map_across_the_seam_is_saved_and_drawn_in_one_piece(ocean, tmp_path, monkeypatch):
+    atlantic = [ocean / "sst", "--over", "time", "--sel", "longitude=-30..5"]
+    query(*atlantic, "-o", tmp_path / "map.nc")
+    with xr.open_dataset(tmp_path / "map.nc") as saved:
+        assert saved.longitude[[0, -1]].values.tolist() == [330, 5]
+        assert (saved.geospatial_lon_min, saved.geospatial_lon_max) == (330, 5)
+        assert "longitude=330.0..359.16666,0.0..5.0" in saved.selection
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    query(*atlantic, "-o", tmp_path / "map.png")
+    axes = figures[0].axes[0]
+    assert_allclose(axes.get_xlim(), [330, 365], atol=0.5)
+    assert axes.xaxis.get_major_formatter()(365, 0) == "5"
+    assert query(ocean / "sst", "--sel", "longitude=-120") == query(
+        ocean / "sst", "--sel", "longitude=240"
+    )
+
+
+def test_climatologies_of_regions_whose_names_stay_text(ocean, ostia, tmp_path):
+    names, boxes = ["=Niño 3", "007", None], [(-150, -90), (160, 210), (50, 70)]
+    features = [
+        {
+            "type": "Feature",
+            "properties": {"name": name},
+            "geometry": box(w, -9, e, 9).__geo_interface__,
+        }
+        for name, (w, e) in zip(names, boxes, strict=True)
+    ]
+    collection = json.dumps({"type": "FeatureCollection", "features": features}, ensure_ascii=False)
+    (tmp_path / "seas.json").write_text(collection, encoding="utf-8-sig")
+    asked = [ocean / "sst", "max", "--regions", tmp_path / "seas.json", "--groupby", "time.season"]
+    for name in ("seas.csv", "seas.png", "seas.nc"):
+        query(*asked, "-o", tmp_path / name)
+    table = pd.read_csv(tmp_path / "seas.csv", dtype={"region": str})
+    assert table.region.unique().tolist() == ["'=Niño 3", "007", "2"]
+    expected = ostia.sst.sel(longitude=slice(49.9, 70.1)).groupby("time.season").max(...)
+    assert table.season[8:].tolist() == expected.season.values.tolist()
+    assert_allclose(table["max of sst"][8:], expected)
+
+
+def test_a_dataset_is_scanned_then_built_and_updated_whole(path):
+    dataset(path)
+    scanned = shardwise("stats", "query", path / "rain", "--weights", "cos(lat)")
+    assert "has no statistics" in scanned.err
+    sets = [
+        "--over",
+        "time",
+        "--block",
+        "time=MS",
+        "--over",
+        "lat,lon",
+        "--block",
+        "lat=60deg, lon=3",
+    ]
+    built = shardwise("stats", "build", path, *sets, "--weights", "cos(lat)")
+    assert built.out.count("(time=MS) and (lat=60deg, lon=3)") == 2
+    assert_allclose(float(query(path / "rain", "--weighted")), float(scanned.out), rtol=1e-12)
+    sw.open(path / "snow", "r+")[0, 0, 0] = 5
+    lines = shardwise("stats", "update", path).out.splitlines()
+    assert [(line[:4], line[-2]) for line in lines] == [("rain", "0"), ("snow", "1")]
 
 
 def test_explain(ocean):
@@ -110,6 +183,14 @@ def test_text_in_a_csv_file_stays_text(path, tmp_path):
         (["query", "--sel", "time=2020..2021"], "which runs from 2006-04-16"),
         (["query", "--sel", "latitude=60"], "Cannot select 60 on latitude"),
         (["query", "--sel", "latitude=north"], "numbers for labels"),
+        (["query", "--sel", "time=01.03.2007..01.05.2007"], "'01.03.2007' is ambiguous"),
+        (["query", "--sel", "time=3/1/07"], "is ambiguous"),
+        (["query", "--sel", "time=2007-03-02"], "No step matches"),
+        (["query", "--sel", "time=2007-03,2007-04-02"], "No step matches"),
+        (["query", "--sel", "latitude=-10,10"], "latitude=-10..10"),
+        (["query", "--regions", "old.csv"], "is not GeoJSON"),
+        (["query", "--regions", "absent.json"], "cannot read absent.json"),
+        (["build", "--over", "time", "--overhead", "0%", "--overwrite"], "overhead: 0.0"),
         (["query", "--sel", "time"], "AXIS=VALUE"),
         (["query", "--over", "depth"], "no axis 'depth'"),
         (["query", "median"], "none of sum"),

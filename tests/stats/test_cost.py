@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import xarray as xr
 from numpy.testing import assert_array_equal
 from support.arrays import files_in, stored
-from support.stats import EVERYTHING, assert_matches, build, climate
+from support.stats import EVERYTHING, assert_matches, build, climate, dataset
 
 import shardwise as sw
+from shardwise.integrations.xarray.backend import Backend
 
 
 def data_reads(server):
@@ -34,6 +36,64 @@ def test_a_build_fetches_each_shard_once(path, tmp_path, http_server):
     assert_matches(stats.mean(axis=0), "mean", values, 0)
     with pytest.raises(sw.ShardwiseError, match="at another location"):
         build(url, over="time")
+
+
+@pytest.mark.parametrize(("shards", "day"), [((200, 2, 3), 50), ((20, 6, 6), 50)])
+def test_an_update_fetches_a_changed_shard_once(
+    path, tmp_path, http_server, small_tiles, shards, day
+):
+    rain, url = dataset(path, shards=shards), http_server.url_of(path / "rain")
+    settings = {"over": ["time", ("lat", "lon")], "block": {"time": "MS", "lat": 2, "lon": 3}}
+    stats = build(url, location=tmp_path / "stats", **settings)
+    sw.open(path / "rain", "r+")[day] = rain[day] = 3
+    http_server.reset()
+    done = stats.update()
+    fetched = [r.path for r in http_server.requests if r.method == "GET"]
+    changed = [key for key in fetched if f"rain/c/{day // shards[0]}/" in key]
+    assert len(changed) == len(set(changed)) == done.changed == 36 // (shards[1] * shards[2])
+    # Of other shards, only January and February are read again: the steps 10 to 69.
+    assert max(int(key.split("/")[4]) for key in fetched if "rain/c/" in key) == 69 // shards[0]
+    assert_matches(stats.mean(axis=0), "mean", rain.values, 0)
+
+
+def test_regions_fetch_the_chunks_that_they_touch_once(path, http_server):
+    _, values = climate(path, shards=None, chunks=(70, 2, 3))
+    stats = build(http_server.url_of(path), over=(1, 2), block=4, location=f"{path}_stats")
+    corners = np.zeros((8, 12), bool)
+    corners[[0, 7], [0, 11]] = True
+    regions = {"corners": corners, "first": corners & (np.arange(12) == 0)}
+    http_server.reset()
+    assert_array_equal(stats.max(axis=(1, 2), regions=regions)[1], values[:, 0, 0])
+    assert sorted(data_reads(http_server)) == ["/data.zarr/c/0/0/0", "/data.zarr/c/0/3/3"]
+    assert stats.explain(regions=regions).bytes_read == 2 * 70 * 2 * 3 * 4
+
+
+@pytest.mark.parametrize("by_label", [False, True])
+def test_the_global_series_takes_few_requests(proxied_s3, s3, sized, by_label):
+    rain = dataset(s3.url, sized(32, 4000), shards=(4, 6, 6), storage_options=s3.options)
+    weights = np.cos(np.deg2rad(rain.lat))
+    array = sw.open(f"{s3.url}/rain", "r+", storage_options=s3.options)
+    sw.build_stats(array, over=("lat", "lon"), block=1, weights=weights)
+    options, server = {"storage_options": proxied_s3.options}, proxied_s3.proxy
+    opened = xr.open_dataset(s3.url, engine=Backend, **options)
+    server.reset()
+    stats = None if by_label else sw.open_stats(f"{s3.url}/rain", **options)
+
+    def assert_right():
+        series = (
+            stats.mean(axis=(1, 2), weighted=True)
+            if stats
+            else opened.rain.shardwise.mean(("lat", "lon"), weighted=True)
+        )
+        assert_matches(np.asarray(series), "mean", rain.values, (1, 2), weights.values[:, None])
+
+    for most in (20, 10):
+        assert_right()
+        assert len(server.requests) <= most
+        server.reset()
+    array[5] = rain[5] = 0
+    with pytest.warns(UserWarning, match="1 of its shards"):
+        assert_right()
 
 
 def test_nonzero_skips_the_chunks_that_are_ruled_out(path, http_server):

@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import xarray as xr
 from numpy.testing import assert_array_equal
 
 import shardwise as sw
@@ -23,6 +24,22 @@ def climate(path, shape=(70, 8, 12), chunks=(4, 2, 3), shards=(16, 4, 12), **set
     names = ("time", "lat", "lon")
     layout = {"chunks": chunks, "shards": shards, "dimension_names": names}
     return stored(path, values, **layout, **settings), values
+
+
+def dataset(path, steps=200, step="D", calendar="standard", shards=(32, 4, 6), **options):
+    """Store `rain` and `snow` by date on a coarse globe, and return the rain."""
+    time = xr.date_range("1999-12-22", periods=steps, freq=step, calendar=calendar)
+    coords = {"time": time, "lat": np.arange(75.0, -90, -30), "lon": np.arange(30.0, 360, 60)}
+    values = np.random.default_rng(0).normal(15, 8, (steps, 6, 6))
+    values[::7, 1] = np.nan
+    rain = xr.DataArray(values, coords, name="rain")
+    variables = xr.Dataset({"rain": rain, "snow": rain + 1, "height": rain[1].drop_vars("time")})
+    layout = {
+        "chunks": {"time": 4, "lat": 2, "lon": 3},
+        "shards": dict(zip(rain.dims, shards, strict=True)),
+    }
+    sw.write_dataset(variables, path, fsync=False, **layout, **options)
+    return rain
 
 
 def reference(statistic, values, axis, weights=None):

@@ -15,7 +15,7 @@ from shardwise.format.geometry import Shape
 from shardwise.format.selection import Indices
 from shardwise.kernel import _reduce
 from shardwise.stats.query.arguments import axis_numbers
-from shardwise.stats.regions import AxisIndex, outer
+from shardwise.stats.runs import AxisIndex, outer
 
 Statistic = Literal["sum", "mean", "count", "std", "min", "max"]
 STATISTICS: tuple[Statistic, ...] = get_args(Statistic)

@@ -1,26 +1,45 @@
 """A query in dates and coordinates, as people type it."""
 
 import re
+import warnings
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from shardwise.array import Array, stored_of
-from shardwise.cli.stats.arguments import neighbour, parse_axes, parse_names
+from shardwise.cli.stats.arguments import parse_axes, parse_names
+from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, SelectionError
 from shardwise.format.axes import axis_number
 from shardwise.format.cf import decoding_of
 from shardwise.integrations.xarray.labelled_query import LabelledQuery, labelled_query
-from shardwise.stats.format.stats_group import name_of
+from shardwise.integrations.xarray.labels import (
+    ZONE,
+    is_latitude,
+    is_longitude,
+    select_labels,
+    unselectable,
+)
+from shardwise.stats.coordinates import neighbour
+from shardwise.stats.format.stats_group import name_of, read_all
+from shardwise.stats.query.polygons import TURN
 
 _DESCRIPTIVE = ("units", "long_name", "standard_name", "calendar")
 # A colon separates two labels, unless it lies within a time of day.
-_TIME_OF_DAY = r"[T ]\d\d(?::\d\d(?!\d)){1,2}"
+_TIME_OF_DAY = r"[T ]\d\d(?::\d\d(?!\d)){1,2}(?:\.\d+)?" + f"(?:{ZONE})?"
 
 
-def parse_query(array: Array, over: list[str], sel: list[str], bins: list[str]) -> LabelledQuery:
+def parse_query(
+    array: Array,
+    over: list[str],
+    sel: list[str],
+    bins: list[str],
+    regions: Path | None,
+    groupby: str | None,
+) -> LabelledQuery:
     frame = _frame(array)
 
     def dimension(axis: str | int, option: str) -> Any:
@@ -34,7 +53,20 @@ def parse_query(array: Array, over: list[str], sel: list[str], bins: list[str]) 
 
     chosen: dict[Any, list[Any]] = defaultdict(list)
     for coordinate, value in (assignment(text, "--sel") for text in sel):
-        chosen[coordinate.name] += [_selection(coordinate, part) for part in value.split(",")]
+        parts = (
+            value.strip("()[]").split(",") if coordinate.dtype.kind in "iuf" else value.split(",")
+        )
+        if len(parts) == 2 and coordinate.dtype.kind in "iuf" and not re.search(r"\.\.|:", value):
+            name, (low, high) = coordinate.name, map(str.strip, parts)
+            warnings.warn(
+                f"--sel {name}={low},{high} takes these two points alone. For the range between "
+                f"them, write {name}={low}..{high}",
+                stacklevel=1,
+            )
+        for label in (_selection(coordinate, part) for part in parts):
+            if not np.size(select_labels(frame, coordinate.name, label)):
+                raise unselectable(frame, coordinate.name, label)
+            chosen[coordinate.name].append(label)
     labels = {
         dim: some[0]
         if len(some) == 1
@@ -46,7 +78,9 @@ def parse_query(array: Array, over: list[str], sel: list[str], bins: list[str]) 
         for coordinate, rule in (assignment(text, "--bins") for text in bins)
     }
     reduced = [dimension(axis, "--over") for text in over for axis in parse_axes(text, array)]
-    return labelled_query(frame, reduced or None, rules, labels)
+    return labelled_query(
+        frame, reduced or None, labels, rules, regions, groupby and groupby.strip()
+    )
 
 
 def _frame(array: Array) -> xr.DataArray:
@@ -55,20 +89,21 @@ def _frame(array: Array) -> xr.DataArray:
     dims = [name or f"axis_{axis}" for axis, name in enumerate(names)]
     coords = {dim: _coordinate(array, dim, n) for dim, n in zip(dims, array.shape, strict=True)}
     nothing = np.broadcast_to(np.int8(0), array.shape)
-    return xr.DataArray(nothing, coords, dims, name_of(stored_of(array).store), _described(array))
+    return xr.DataArray(
+        nothing, coords, dims, name_of(stored_of(array).store), _described(stored_of(array))
+    )
 
 
 def _coordinate(array: Array, dim: str, length: int) -> Any:
-    source = neighbour(array, dim)
-    if source is None or source.ndim != 1:
+    source = neighbour(stored_of(array), dim)
+    if source is None or len(source.geometry.shape) != 1:
         return xr.Variable(dim, np.arange(length))
-    if len(source) != length:
+    if len(values := read_all(source)) != length:
         raise ArgumentError(
-            f"{stored_of(source).store} has {len(source)} labels for an axis of {length} cells."
+            f"{source.store} has {len(values)} labels for an axis of {length} cells."
         )
-    values = source[...]
     if values.dtype.kind in "iuf":
-        values = decoding_of(stored_of(source)).values(values)
+        values = decoding_of(source).values(values)
     encoded = xr.Dataset(coords={dim: (dim, values, _described(source))})
     try:
         return xr.decode_cf(encoded, decode_timedelta=False)[dim].variable
@@ -76,8 +111,9 @@ def _coordinate(array: Array, dim: str, length: int) -> Any:
         return encoded[dim].variable
 
 
-def _described(array: Array) -> dict[str, str]:
-    return {name: str(array.attrs[name]) for name in _DESCRIPTIVE if name in array.attrs}
+def _described(array: StoredArray) -> dict[str, str]:
+    attributes = array.metadata.document.get("attributes") or {}
+    return {name: str(attributes[name]) for name in _DESCRIPTIVE if name in attributes}
 
 
 def _selection(coordinate: xr.DataArray, text: str) -> Any:
@@ -93,14 +129,20 @@ def _selection(coordinate: xr.DataArray, text: str) -> Any:
                 raise SelectionError(f"--sel: {text} lies outside {coordinate.name}.")
         return slice(start, stop)
     label = _label(coordinate, text.strip())
-    return _nearest(coordinate.values, label) if coordinate.dtype.kind == "f" else label
+    is_measured = (
+        coordinate.dtype.kind == "f" or is_longitude(coordinate) or is_latitude(coordinate)
+    )
+    return _nearest(coordinate, label) if is_measured else label
 
 
-def _nearest(labels: Any, wanted: float) -> Any:
+def _nearest(coordinate: xr.DataArray, wanted: float) -> Any:
     """Nobody can type a float32 exactly. A number that lies in no cell stays as it is."""
-    nearest = labels[np.abs(labels - wanted).argmin()]
-    reach = np.abs(np.diff(labels)).max(initial=0) / 2
-    return nearest if abs(nearest - wanted) <= reach else wanted
+    labels = coordinate.values.astype(np.float64)
+    distances = labels - wanted
+    if is_longitude(coordinate):
+        labels, distances = np.unwrap(labels, period=TURN), (distances + TURN / 2) % TURN - TURN / 2
+    reach, at = np.abs(np.diff(labels)).max(initial=0) / 2, np.abs(distances).argmin()
+    return coordinate.values[at] if abs(distances[at]) <= reach else wanted
 
 
 def _label(coordinate: xr.DataArray, text: str) -> Any:

@@ -1,20 +1,19 @@
 """`DataArray.shardwise`: an array's stored statistics, by label."""
 
 import functools
-import itertools
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
 from shardwise.errors import ArgumentError
-from shardwise.integrations.xarray.labelled_query import LabelledQuery, labelled_query
+from shardwise.integrations.xarray.by_xarray import by_xarray
+from shardwise.integrations.xarray.labelled_query import labelled_query
 from shardwise.sources.xarray.stored_original import stored_original
-from shardwise.stats.query.open_stats import open_stats
+from shardwise.stats.query.open_stats import open_for_query
 from shardwise.stats.query.plan import Explanation
-from shardwise.stats.query.stats import Stats
+from shardwise.stats.query.stats import Stats, shape_of
 from shardwise.stats.reductions import Statistic
 
 _DETACHED = (
@@ -25,10 +24,18 @@ _ADVICE = 'Select within the call instead, as in .shardwise.mean("time", time=sl
 
 
 class Accessor:
-    """Each statistic takes `dim`, `weighted`, `bins`, and labels by dimension as `sel` does.
+    """Each statistic takes the arguments below, and labels by dimension as `sel` does.
 
-    A list of slices is their union. `bins` gives a dimension a frequency such as "MS", or edges.
+    A list of slices is their union. An array without statistics is scanned.
     Call the accessor first to pass arguments to `open_stats`: `.shardwise(location=...).mean()`.
+
+    Args:
+        dim: The dimensions to reduce. None means all.
+        weighted: Use the weights of the build, or those given to the accessor.
+        bins: By dimension, a frequency such as "MS", or edges.
+        regions: A mask or a polygon in degrees, whose dimensions are reduced. A dict of them, or
+            the path of a GeoJSON file, adds a first dimension `region`.
+        groupby: Such as "time.month", for one answer for each month of the year.
     """
 
     def __init__(self, array: xr.DataArray, **opening: Any) -> None:
@@ -45,16 +52,18 @@ class Accessor:
         *,
         weighted: bool = False,
         bins: Mapping[Any, Any] | None = None,
+        regions: Any = None,
+        groupby: Any = None,
         **labels: Any,
     ) -> xr.DataArray:
-        query = labelled_query(self._array, dim, bins, labels)
+        query = labelled_query(self._array, dim, labels, bins, regions, groupby)
         if stats := self._stats():
-            values = getattr(stats, statistic)(**query.by_index(), weighted=weighted)
+            values = getattr(stats, statistic)(**query.by_index(shape_of(stats)), weighted=weighted)
         elif weighted:
             raise ArgumentError(f"{_DETACHED}, nor do their weights. {_ADVICE}")
         else:
             warnings.warn(f"{_DETACHED}, and xarray computes the answer. {_ADVICE}", stacklevel=2)
-            values = _by_xarray(query, statistic)
+            values = by_xarray(query, statistic)
         return query.label(values, statistic)
 
     sum = functools.partialmethod(_answer, "sum")
@@ -70,34 +79,18 @@ class Accessor:
         *,
         weighted: bool = False,
         bins: Mapping[Any, Any] | None = None,
+        regions: Any = None,
+        groupby: Any = None,
         statistic: Statistic = "mean",
         **labels: Any,
     ) -> Explanation:
-        query = labelled_query(self._array, dim, bins, labels)
+        query = labelled_query(self._array, dim, labels, bins, regions, groupby)
         if not (stats := self._stats()):
             raise ArgumentError(f"{_DETACHED}. {_ADVICE}")
-        return stats.explain(**query.by_index(), weighted=weighted, statistic=statistic)
+        return stats.explain(
+            **query.by_index(shape_of(stats)), weighted=weighted, statistic=statistic
+        )
 
     def _stats(self) -> Stats | None:
         original = stored_original(self._array)
-        return None if original is None else open_stats(original, **self._opening)
-
-
-def _by_xarray(query: LabelledQuery, statistic: Statistic) -> Any:
-    floats = query.frame.variable.astype(np.float64)
-    spans = [itertools.pairwise(binning.edges) for binning in query.bins.values()]
-    results = []
-    for bounds in itertools.product(*spans):
-        cells = dict(query.cells)
-        for dim, (start, stop) in zip(query.bins, bounds, strict=True):
-            along = cells.get(dim, np.arange(floats.sizes[dim]))
-            cells[dim] = along[(start <= along) & (along < stop)]
-        chosen = floats.isel(cells)
-        dims = [dim for dim in chosen.dims if dim in query.reduced or dim in query.bins]
-        # NumPy has no extremes of nothing, and the mean of nothing is the NaN that we want.
-        name = "mean" if statistic in ("min", "max") and not chosen.size else statistic
-        results.append(getattr(chosen, name)(dims).compute())
-    counts = [len(binning.edges) - 1 for binning in query.bins.values()]
-    stacked = np.reshape([result.values for result in results], (*counts, *results[0].shape))
-    whole = xr.Variable((*query.bins, *results[0].dims), stacked)
-    return whole.transpose(*(dim for dim in floats.dims if dim in whole.dims)).values
+        return None if original is None else open_for_query(original, **self._opening)

@@ -1,5 +1,6 @@
 """From dates and coordinates to indices, and from a statistic back to a labelled array."""
 
+import functools
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,17 +8,36 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from shardwise.errors import ArgumentError, SelectionError
+from shardwise.errors import ArgumentError
 from shardwise.format.selection import Indices
+from shardwise.integrations.xarray.labels import (
+    is_latitude,
+    is_longitude,
+    plain,
+    positions_of,
+    select_labels,
+)
+from shardwise.stats.query.polygons import Grid, features_of
+from shardwise.stats.query.regions import (
+    Footprint,
+    Footprints,
+    footprints,
+    is_geometry,
+    named_footprints,
+    trace_mask,
+)
 from shardwise.stats.reductions import Statistic
 
-_LONGITUDE_UNITS = ("degrees_east", "degree_east", "degrees_e", "degree_e", "degreese", "degreee")
-_TURN = 360
+REGION = "region"
 
 
-class Binning(NamedTuple):
-    edges: Indices
+class Cut(NamedTuple):
+    """A dimension whose cells merge into bins or groups."""
+
+    name: Hashable  # Of the result's dimension.
     labels: Any
+    edges: Indices | None = None  # Bins have these.
+    numbers: Indices | None = None  # Groups have one for each cell, which is -1 outside them.
     order: slice = slice(None)  # From the order of the indices to that of the labels.
 
 
@@ -28,116 +48,160 @@ class LabelledQuery:
     frame: xr.DataArray
     reduced: tuple[Hashable, ...]
     cells: dict[Hashable, Any]  # By dimension, one index or an array of them.
-    bins: dict[Hashable, Binning]
+    cuts: dict[Hashable, Cut]
+    regions: Footprints | None
 
-    def by_index(self) -> dict[str, Any]:
-        """As `Stats` takes it. The frame may be of a time before the array grew."""
+    def by_index(self, shape: tuple[int, ...]) -> dict[str, Any]:
+        """As `Stats` takes it, for an array that may have grown to `shape` since the frame."""
         sizes, number = self.frame.sizes, self.frame.get_axis_num
+        cuts = {number(dim): cut for dim, cut in self.cuts.items()}
         return {
             "sel": {number(d): self.cells.get(d, slice(n)) for d, n in sizes.items()},
             "axis": tuple(map(number, self.reduced)),
-            "bins": {number(dim): binning.edges for dim, binning in self.bins.items()},
+            "bins": {axis: cut.edges for axis, cut in cuts.items() if cut.edges is not None},
+            "groupby": {
+                axis: np.pad(cut.numbers, (0, shape[axis]), constant_values=-1)[: shape[axis]]
+                for axis, cut in cuts.items()
+                if cut.numbers is not None
+            },
+            "regions": self.regions,
         }
 
     def label(self, values: Any, statistic: Statistic) -> xr.DataArray:
-        selected = self.frame.isel(self.cells)
-        dims = [d for d in selected.dims if d in self.bins or d not in self.reduced]
-        gone = {*self.reduced, *self.bins}
-        coords = {n: c.variable for n, c in selected.coords.items() if gone.isdisjoint(c.dims)}
+        gone = {*self.reduced, *self.cuts}
+        kept = {n: c.variable for n, c in self.frame.coords.items() if gone.isdisjoint(c.dims)}
+        coords: dict[Hashable, Any] = {
+            name: labels.isel(self.cells, missing_dims="ignore") for name, labels in kept.items()
+        }
+        dims = [
+            self.cuts[dim].name if dim in self.cuts else dim
+            for dim in self.frame.dims
+            if dim in self.cuts or (dim not in gone and np.ndim(self.cells.get(dim, [])))
+        ]
+        if self.regions and self.regions.names is not None:
+            dims.insert(0, REGION)
+            coords[REGION] = (REGION, _as_labels(self.regions.names))
+        if len(set(dims)) < len(dims):
+            raise ArgumentError(f"The result would have the dimensions {dims}. Rename one.")
+        for cut in self.cuts.values():
+            values = values[(*[slice(None)] * dims.index(cut.name), cut.order)]
+            coords[cut.name] = (cut.name, cut.labels)
         attributes = {} if statistic == "count" else self.frame.attrs
-        result = xr.DataArray(values, coords, dims, self.frame.name, attributes)
-        result = result.isel({dim: binning.order for dim, binning in self.bins.items()})
-        return result.assign_coords({dim: binning.labels for dim, binning in self.bins.items()})
+        return xr.DataArray(values, coords, dims, self.frame.name, attributes)
 
 
 def labelled_query(
-    frame: xr.DataArray, dim: Any, bins: Mapping[Any, Any] | None, labels: Mapping[Any, Any]
+    frame: xr.DataArray,
+    dim: Any,
+    labels: Mapping[Any, Any],
+    bins: Mapping[Any, Any] | None = None,
+    regions: Any = None,
+    groupby: Any = None,
 ) -> LabelledQuery:
     every = dim is None or dim is ...
     reduced = frame.dims if every else (dim,) if isinstance(dim, str) else tuple(dim)
     for name in (*reduced, *labels, *(bins or {})):
         if name not in frame.dims:
             raise ArgumentError(f"There is no dimension {name!r}; the array has {frame.dims}.")
-    cells = {name: _select(_positions(frame, name), label) for name, label in labels.items()}
-    cells |= {name: np.atleast_1d(cells[name]) for name in bins or {} if name in cells}
-    binned = {
-        name: _bin(_positions(frame, name), cells.get(name), rule)
-        for name, rule in (bins or {}).items()
-    }
-    return LabelledQuery(frame, reduced, cells, binned)
+    cells = {name: select_labels(frame, name, label) for name, label in labels.items()}
+    cuts = {}
+    for name, rule in (bins or {}).items():
+        cells |= {name: np.atleast_1d(cells[name])} if name in cells else {}
+        cuts[name] = _bin(positions_of(frame, name), cells.get(name), rule)
+    for keys in _group_keys(frame, groupby):
+        if (name := keys.dims[0]) in cuts:
+            raise ArgumentError(f"{name} has both bins and groupby. Give one of them.")
+        cells |= {name: np.atleast_1d(cells[name])} if name in cells else {}
+        chosen = cells.get(name, np.arange(len(keys)))
+        if isinstance(groupby, Mapping) and keys.dtype.kind == "i":  # As by index.
+            chosen = chosen[keys.values[chosen] >= 0]
+        cuts[name] = _group(keys, chosen)
+    traced = None if regions is None else _footprints(frame, reduced, regions)
+    covered = [frame.dims[axis] for axis in traced.axes] if traced else []
+    return LabelledQuery(
+        frame, (*reduced, *(d for d in covered if d not in reduced)), cells, cuts, traced
+    )
 
 
-def _positions(frame: xr.DataArray, dim: Hashable) -> xr.DataArray:
-    indices = np.arange(frame.sizes[dim])
-    return xr.DataArray(indices, {dim: frame[dim].variable} if dim in frame.indexes else {}, [dim])
+def _as_labels(names: list[Any]) -> Any:
+    """NumPy would turn numbers among text into text, and tuples into rows."""
+    is_uniform = len({*map(type, names)}) == 1 and np.isscalar(names[0])
+    return np.array(names) if is_uniform else np.fromiter(names, object)
 
 
-def _select(positions: xr.DataArray, label: Any) -> Any:
-    [dim] = positions.dims
-    spans = label if isinstance(label, list | tuple) and label else [label]
+def _footprints(frame: xr.DataArray, reduced: tuple[Hashable, ...], regions: Any) -> Footprints:
+    grid = functools.cache(lambda: _grid(frame))
+    axes, names = tuple(map(frame.get_axis_num, reduced)), list(map(str, frame.dims))
+
+    def trace(region: Any, what: str) -> Footprint:
+        if is_geometry(region):
+            return grid().trace(region, what)
+        if isinstance(region, xr.DataArray):
+            region = _aligned(region, frame, what)
+        return trace_mask(frame.shape, names, axes, region, what)
+
+    if (features := features_of(regions)) is None:
+        return footprints(regions, trace)
+    return named_footprints(features, lambda feature, what: grid().trace(feature, what))
+
+
+def _grid(frame: xr.DataArray) -> Grid:
+    labelled = [frame[dim] for dim in frame.dims if dim in frame.indexes]
+    labelled = [c for c in labelled if str(c.attrs.get("units", "deg")).lower().startswith("deg")]
+    lat, lon = (next(filter(test, labelled), None) for test in (is_latitude, is_longitude))
+    if lat is None or lon is None:
+        raise ArgumentError(
+            "regions: a polygon needs dimensions of latitude and longitude in degrees, and the "
+            f"array has {frame.dims}. Give a mask instead."
+        )
+    return Grid(lat, lon, (frame.get_axis_num(lat.name), frame.get_axis_num(lon.name)))
+
+
+def _aligned(mask: xr.DataArray, frame: xr.DataArray, what: str) -> xr.DataArray:
+    """A mask may have its labels in another order, or rounded to another type."""
+    for dim in mask.dims:
+        if dim in mask.indexes and dim in frame.indexes and mask.sizes[dim] == frame.sizes[dim]:
+            ours, theirs = frame[dim].values, mask[dim].values
+            order = theirs.argsort(kind="stable")[ours.argsort(kind="stable").argsort()]
+            are_floats = ours.dtype.kind == theirs.dtype.kind == "f"
+            same = (
+                np.isclose(theirs[order], ours, 1e-6, 1e-6) if are_floats else theirs[order] == ours
+            )
+            if not same.all():
+                raise ArgumentError(f"{what}: the mask has other labels on {dim} than the array.")
+            mask = mask.isel({dim: order})
+    return mask
+
+
+def _group_keys(frame: xr.DataArray, groupby: Any) -> list[xr.DataArray]:
+    """For each grouped dimension, what its steps are grouped by."""
+    if groupby is None:
+        return []
     try:
-        if all(isinstance(span, slice) for span in spans):
-            found = [_select_span(positions, span) for span in spans]
-            return found[0] if len(found) == 1 else np.unique(np.concatenate(found))
-        return positions.sel({dim: label}).values[()]
-    except (KeyError, IndexError, TypeError, ValueError) as error:
-        labels = positions[dim].to_index()
-        reach = f"runs from {labels[0]} to {labels[-1]}" if len(labels) else "is empty"
-        raise SelectionError(f"Cannot select {_spell(label)} on {dim}, which {reach}.") from error
+        if isinstance(groupby, Mapping):
+            found = [xr.DataArray(np.asarray(n), dims=[d], name=d) for d, n in groupby.items()]
+        else:
+            found = [frame[groupby] if isinstance(groupby, str) else groupby]
+        if all(keys.shape == (frame.sizes[keys.dims[0]],) for keys in found):
+            return found
+    except (AttributeError, LookupError, TypeError, ValueError):
+        pass
+    raise ArgumentError(
+        f"groupby: {groupby!r:.80} does not name a group for each step of one of {frame.dims}. "
+        'Dates have "time.month", "time.season", "time.dayofyear" and "time.hour", among others.'
+    )
 
 
-def _spell(label: Any) -> str:
-    if isinstance(label, list | tuple):
-        return ", ".join(map(_spell, label))
-    if not isinstance(label, slice):
-        return str(_plain(label))
-    start, stop = _plain(label.start), _plain(label.stop)
-    return f"{'the start' if start is None else start} to {'the end' if stop is None else stop}"
+def _group(keys: xr.DataArray, cells: Indices) -> Cut:
+    """As in xarray, the groups are those of the selected steps, sorted."""
+    import pandas as pd
+
+    numbers = np.full(len(keys), -1)
+    numbers[cells], labels = pd.factorize(keys.values[cells], sort=True)
+    return Cut("group" if keys.name is None else keys.name, labels, numbers=numbers)
 
 
-def _select_span(positions: xr.DataArray, span: slice) -> Indices:
-    """Numbers may come in either order, except that longitudes run eastward around the globe."""
-    [dim] = positions.dims
-
-    def between(start: Any, stop: Any) -> Indices:
-        return positions.sel({dim: slice(start, stop)}).values
-
-    start, stop, index = _plain(span.start), _plain(span.stop), positions.indexes.get(dim)
-    if index is not None and index.dtype.kind in "iuf" and None not in (start, stop):
-        if _is_longitude(positions[dim]):
-            if index.is_monotonic_decreasing and start > stop:
-                start, stop = stop, start
-            return _eastward(index.values, start, stop)[:: span.step]
-        start, stop = sorted((start, stop), reverse=not index.is_monotonic_increasing)
-    found = between(start, stop)
-    if not len(found) and not (len(between(start, None)) and len(between(None, stop))):
-        raise KeyError(span)
-    if not len(found) and index is not None and len(between(stop, start)):
-        raise KeyError(span)  # Dates in the wrong order.
-    return found[:: span.step]
-
-
-def _plain(label: Any) -> Any:
-    """A label may be taken from a coordinate, as in `slice(ds.lon[3], ds.lon.max())`."""
-    return label.values[()] if isinstance(label, xr.DataArray) else label
-
-
-def _is_longitude(coordinate: xr.DataArray) -> bool:
-    units = str(coordinate.attrs.get("units", "")).lower()
-    return units in _LONGITUDE_UNITS or str(coordinate.name).lower() in ("lon", "longitude")
-
-
-def _eastward(longitudes: Any, west: float, east: float) -> Indices:
-    east += _TURN * (east < west)
-    inside = np.zeros(len(longitudes), bool)
-    for turn in (-_TURN, 0, _TURN):
-        inside |= (west + turn <= longitudes) & (longitudes <= east + turn)
-    if not inside.any() and not longitudes.min() <= west <= longitudes.max():
-        raise KeyError(west)
-    return np.flatnonzero(inside)
-
-
-def _bin(positions: xr.DataArray, cells: Indices | None, rule: Any) -> Binning:
+def _bin(positions: xr.DataArray, cells: Indices | None, rule: Any) -> Cut:
     """By a frequency such as "MS", or by rising edges, each of which labels the bin it opens."""
     [dim] = positions.dims
     try:
@@ -145,12 +209,13 @@ def _bin(positions: xr.DataArray, cells: Indices | None, rule: Any) -> Binning:
             chosen = positions if cells is None else positions[np.sort(cells)]
             groups = chosen.resample({dim: rule}).groups
             starts = [chosen.values[group][0] for group in groups.values()]
-            return Binning(np.array([*starts, chosen.values[-1] + 1]), list(groups))
-        edges, index = list(rule), positions[dim].to_index()
+            return Cut(dim, list(groups), np.array([*starts, chosen.values[-1] + 1]))
+        index = positions[dim].to_index()
+        edges = [plain(edge, index) for edge in rule]
         labels = np.array(edges[:-1], index.dtype if index.dtype.kind == "M" else None)
         if index.is_monotonic_increasing:
-            return Binning(np.array([index.slice_locs(start=edge)[0] for edge in edges]), labels)
+            return Cut(dim, labels, np.array([index.slice_locs(start=edge)[0] for edge in edges]))
         falling = [index.slice_locs(end=edge)[1] for edge in reversed(edges)]
-        return Binning(np.array(falling), labels, slice(None, None, -1))
+        return Cut(dim, labels, np.array(falling), order=slice(None, None, -1))
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ArgumentError(f"bins: cannot cut {dim} by {rule!r:.80}: {error}") from error

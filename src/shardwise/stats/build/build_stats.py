@@ -1,48 +1,41 @@
 """Build an array's statistics in one pass over it."""
 
+import functools
 import uuid
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import xxhash
 
-from shardwise.array import stored_of
+from shardwise.array import Array, stored_of
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, ExistsError
-from shardwise.format.axes import Axis, PerAxis, per_axis
-from shardwise.format.cf import decoding_of
+from shardwise.format.axes import Axis
 from shardwise.format.documents import Document
 from shardwise.format.geometry import whole_box
+from shardwise.group import Group, store_of
 from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
 from shardwise.jobs.target import Target, check_apart
-from shardwise.nodes.documents import find_node
-from shardwise.opening import open_array
-from shardwise.stats.build.fill_nodes import count_workers, fill_nodes
-from shardwise.stats.format.block_sizes import with_blocks, with_tiles
-from shardwise.stats.format.manifest import KEEPABLE, KEY, AxisSet, Manifest, describe
+from shardwise.nodes.documents import find_node, is_unfinished, renewing_once
+from shardwise.opening import open as open_node
+from shardwise.stats.build.design import design, listed_sets
+from shardwise.stats.build.fill_nodes import fill_nodes
+from shardwise.stats.build.sum_shards import ShardSums, Visits
+from shardwise.stats.build.task_size import allowance
+from shardwise.stats.format.manifest import KEY, Manifest, parse_manifest
 from shardwise.stats.format.shard_versions import UNKNOWN, current_versions
-from shardwise.stats.format.stats_group import (
-    SUFFIX,
-    StatsGroup,
-    beside,
-    origin_of,
-    read_all,
-    writable,
-    write_all,
-)
-from shardwise.stats.query.arguments import axis_numbers
+from shardwise.stats.format.stats_group import SUFFIX, StatsGroup, beside, writable, write_all
 from shardwise.stats.query.snapshot import TreeSnapshot, renewed
 from shardwise.stats.query.stats import Stats
 from shardwise.stats.reductions import Weights, parse_weights
 from shardwise.stats.zep5 import write
 from shardwise.stores import StorageOptions, open_store
-from shardwise.stores.base import Access
+from shardwise.stores.base import Access, Store
 from shardwise.text import Size, parse_size
-
-_MAX_BLOCK = 1 << 48
 
 
 def build_stats(
@@ -51,7 +44,8 @@ def build_stats(
     over: Axis | Sequence[Axis | Sequence[Axis]],
     weights: Any = None,
     keep: str | Sequence[str] = ("mean",),
-    block: PerAxis | Literal["auto"] = "auto",
+    block: Any = "auto",
+    overhead: float = 0.05,
     location: Any = None,
     zep5: bool = False,
     memory: Size = "1GB",
@@ -62,34 +56,112 @@ def build_stats(
     storage_options: StorageOptions = None,
     fsync: bool = True,
     locking: bool = True,
-) -> Stats:
+) -> Any:
     """Store sums over blocks of an array, so that later queries need not scan it.
 
-    `over` lists the sets of axes that queries will reduce, as in `[("time",), ("lat", "lon")]`;
-    a lone tuple of axes is one set. `weights` is a dict by axis or by tuple of axes. `keep` may
-    add "std", "min" and "max". The statistics go beside the array, or to `location`, and `zep5`
-    also writes an accumulation group beside them. The array itself is only read.
+    The array itself is only read. Returns its statistics; print them for what queries will cost.
+
+    Args:
+        array: An array, or its path or URL. For a group, every variable that has all the axes of
+            `over` is built, and the result is a dict by name.
+        over: The sets of axes that queries will reduce, as in `[("time",), ("lat", "lon")]`. A
+            lone tuple of axes is one set.
+        weights: A dict by axis or by tuple of axes, a DataArray, or an array that broadcasts.
+        keep: The mean is always kept, with the sum and the count. Add "std", "min" and "max".
+        block: By axis, a number of cells, a period such as "MS", or degrees such as "1deg"; or a
+            list with one such dict for each set. What is left out is chosen within `overhead`.
+        overhead: The share of the data's uncompressed size that the chosen blocks aim to take.
+        location: Where the statistics go, if not beside the array. For a group, their folder.
+        zep5: Also write a ZEP 5 accumulation group beside the statistics.
+        memory: The memory to use.
+        scheduler: A Dask client, or its scheduler's address.
+        resume: Go on with an interrupted build.
+        overwrite: Replace earlier statistics.
+        progress: Show a bar; by default, on a terminal.
+        storage_options: For the URL of `location`, or else of `array`.
+        fsync: Wait until what is written is on the disk.
+        locking: Keep other writers out.
+
+    Examples:
+        >>> array = sw.create_array("a.zarr", data=np.arange(600.0).reshape(300, 2), chunks=(10, 2))
+        >>> stats = sw.build_stats(array, over=0, block=20)
+        >>> stats.mean(np.s_[15:285], axis=0)
+        array([299., 300.])
     """
-    options = storage_options if location is None else None
-    data = renewed(stored_of(open_array(array, storage_options=options)))
+    node = open_node(array, storage_options=storage_options if location is None else None)
     access = Access(True, fsync, locking)
-    if location is None:
-        store = writable(beside(data.store, SUFFIX), access)
-    else:
-        store = open_store(location, access, storage_options)
+    job = Job(parse_size(memory, "memory"), scheduler, resume, overwrite, progress)
+    place = None if location is None else open_store(location, access, storage_options)
+    arrays = variables_over(node, over) if isinstance(node, Group) else {"": node}
+
+    builds = {}  # Every array's arguments are checked before any is built.
+    for name, member in arrays.items():
+        data = renewed(stored_of(member))
+        if place is None:
+            store = writable(beside(data.store, SUFFIX), access)
+        else:
+            store = place.child(name + SUFFIX) if name else place
+        factors = parse_weights(weights, data.geometry.shape, data.metadata.dimension_names)
+        manifest, share = design(
+            data,
+            over,
+            factors,
+            keep=keep,
+            block=block,
+            overhead=overhead,
+            zep5=zep5,
+            memory=job.memory,
+        )
+        builds[name] = _prepare(data, store, manifest, factors, job, is_member=bool(name))
+        if share > overhead:
+            warnings.warn(
+                f"Even the coarsest useful blocks take {share:.1%} of the size of {data.store}, "
+                f"more than the overhead of {100 * overhead:g}%. They are used.",
+                stacklevel=2,
+            )
+    with renewing_once():
+        built = {name: Stats(build(), check=True) for name, build in builds.items()}
+    return built if isinstance(node, Group) else built[""]
+
+
+def variables_over(group: Group, over: Any) -> dict[str, Array]:
+    """The arrays of real numbers that have all these axes, and do not describe others."""
+    sets = (s if isinstance(s, list | tuple | set) else [s] for s in listed_sets(over))
+    axes = list(dict.fromkeys(axis for axes in sets for axis in axes))
+    arrays = {name: member for name, member in group.items() if isinstance(member, Array)}
+    labels = {name for array in arrays.values() for name in array.dimension_names or ()}
+    for attributes in [group.attrs, *(array.attrs for array in arrays.values())]:
+        for key in ("bounds", "climatology", "coordinates"):
+            labels.update(str(attributes.get(key, "")).split())
+    found = {
+        name: array
+        for name, array in arrays.items()
+        if name not in labels and array.dtype.kind in "biuf"
+        if all(axis in (array.dimension_names or ()) for axis in axes)
+    }
+    if not found:
+        raise ArgumentError(f"over: no variable in {store_of(group)} has dimensions named {axes}.")
+    return found
+
+
+def _prepare(
+    data: StoredArray, store: Store, manifest: Manifest, factors: Weights, job: Job, is_member: bool
+) -> Callable[[], TreeSnapshot]:
+    """Refuse what cannot work, and return what builds."""
     check_apart(store, [data.store])
     if (found := find_node(store)) and KEY not in (found.get("attributes") or {}):
         raise ExistsError(f"{store} holds something other than statistics. Give another location.")
-
-    job = Job(parse_size(memory, "memory"), scheduler, resume, overwrite, progress)
-    factors = parse_weights(weights, data.geometry.shape, data.metadata.dimension_names)
-    manifest = design(data, over, factors, keep, block, zep5, job.memory)
-    count_workers(data, manifest, job.memory)
+    if found and is_member and job.resume and not job.overwrite and not is_unfinished(store):
+        done = parse_manifest(found, store)  # The interrupted run had got past this variable.
+        if replace(done, tile=manifest.tile, revision="") == manifest:
+            stored = StatsGroup(store, done).weights.factors
+            if all(np.array_equal(stored[axes], factors.factors[axes]) for axes in stored):
+                return functools.partial(TreeSnapshot, data, store, found)
+    allowance(data, manifest, manifest.tile, job.memory)
     target = Target(store, job)
-    if zep5:
+    if manifest.zep5:
         write.check_room(data, store, job)
-    document = _build(data, target, manifest, factors, job)
-    return Stats(TreeSnapshot(data, store, document), check=True)
+    return lambda: TreeSnapshot(data, store, _build(data, target, manifest, factors, job))
 
 
 def _build(
@@ -105,53 +177,15 @@ def _build(
         journal.save()
         group = StatsGroup(target.work, replace(manifest, tile=tile, revision=uuid.uuid4().hex))
         group.write_weights(factors)
-        fill_nodes(data, group, [whole_box(manifest.shape)], job, journal, hashing=True)
+        sums, every = ShardSums(data, group, tile, job.memory), np.ones(versions.shape, bool)
+        hashes = sums.compute(Visits(every, every, np.full_like(versions, UNKNOWN)), job, journal)
+        for over in manifest.sets:
+            fill_nodes(sums, every, over, [whole_box(manifest.shape)], job, journal)
         # Of a shard that changed meanwhile, the hash and the sums may be of different versions.
         changed = versions != current_versions(data)
         write_all(group.versions, np.where(changed, UNKNOWN, versions))
-        if changed.any():
-            write_all(group.hashes, np.where(changed, UNKNOWN, read_all(group.hashes)))
+        write_all(group.hashes, np.where(changed, UNKNOWN, hashes))
         if manifest.zep5:
             write.write_accumulations(data, group, job.memory)
         target.publish(group.documents())
     return group.manifest.document()
-
-
-def design(
-    data: StoredArray, over: Any, weights: Weights, keep: Any, block: Any, zep5: bool, memory: int
-) -> Manifest:
-    """Check the arguments, and settle what they leave open."""
-    shape, names = data.geometry.shape, data.metadata.dimension_names
-    decoding, sets = decoding_of(data), _sets(over, data)
-    kept = {"mean", *([keep] if isinstance(keep, str) else keep or ())} - {"sum", "count"}
-    if unknown := kept - set(KEEPABLE):
-        raise ArgumentError(f"keep: {unknown.pop()!r} is none of {', '.join(KEEPABLE)}.")
-    is_auto = isinstance(block, str) and block == "auto"
-    given = per_axis({} if is_auto else block, len(shape), names, "block")
-    if max(n or 0 for n in given) > _MAX_BLOCK:
-        raise ArgumentError(f"block: {block!r} is past the limit of {_MAX_BLOCK:,} cells a side.")
-    draft = Manifest(
-        describe(data),
-        origin_of(data.store),
-        shape,
-        decoding,
-        sets,
-        tuple(name for name in KEEPABLE if name in kept),
-        tuple(weights.factors),
-        block=(),
-        tile=(),
-        zep5=bool(zep5),
-    )
-    return with_tiles(with_blocks(draft, given), memory)
-
-
-def _sets(over: Any, data: StoredArray) -> tuple[AxisSet, ...]:
-    rank, names = len(data.geometry.shape), data.metadata.dimension_names
-    is_nested = isinstance(over, tuple) and any(isinstance(axes, tuple | list) for axes in over)
-    given = over if isinstance(over, list) or is_nested else [over]
-    sets = [tuple(sorted(axis_numbers(axes, rank, names, "over"))) for axes in given]
-    if not sets or not all(sets):
-        raise ArgumentError(
-            f'over: {over!r} lacks axes. Give sets such as [("time",), ("y", "x")].'
-        )
-    return tuple(dict.fromkeys(sets))

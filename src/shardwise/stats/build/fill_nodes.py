@@ -1,12 +1,11 @@
-"""Compute the nodes for boxes of the data: the lowest level from the data, the rest from below."""
+"""Compute the nodes over boxes of cells: the lowest from the shards' sums, the rest from below."""
 
 import functools
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from shardwise.engine.stored_array import StoredArray
-from shardwise.errors import ArgumentError
+import numpy as np
+
 from shardwise.format.geometry import (
     Box,
     Shape,
@@ -14,73 +13,44 @@ from shardwise.format.geometry import (
     blocks_touched,
     box_shape,
     intersect,
+    relative_to,
     whole_box,
 )
 from shardwise.jobs.journal import Journal
 from shardwise.jobs.runner import Job
 from shardwise.jobs.shard_log import ShardLog
 from shardwise.jobs.source import Source
-from shardwise.kernel import thread_count
-from shardwise.stats.build.summarise_blocks import blocks_of, cells_of, fill_leaves
-from shardwise.stats.format.block_sizes import tile_node_bytes
-from shardwise.stats.format.manifest import FAN_OUT, Manifest, TreeLevel
+from shardwise.stats.build.sum_shards import ShardMask, ShardSums
+from shardwise.stats.format.blocks import FAN_OUT, BlockSet, TreeLevel
 from shardwise.stats.format.stats_group import StatsGroup
 from shardwise.stats.query.node_tree import Tree
-from shardwise.stats.query.scan import add_up, piece_cells
+from shardwise.stats.query.scan import add_up, raw_steps
 from shardwise.stats.reductions import Totals
-from shardwise.stats.regions import Runs
-from shardwise.text import format_size
-
-# A cell as it is stored, decoded, masked and weighted.
-_BYTES_PER_CELL = 32
-
-
-def _task_bytes(data: StoredArray, manifest: Manifest) -> int:
-    """A task holds its nodes about three times over, and one piece of the data."""
-    cells = max(piece_cells(data.store), math.prod(data.geometry.chunks))
-    return 3 * tile_node_bytes(manifest, manifest.tile) + _BYTES_PER_CELL * cells
-
-
-def count_workers(data: StoredArray, manifest: Manifest, memory: int) -> int:
-    need = _task_bytes(data, manifest)
-    if need > memory:
-        raise ArgumentError(
-            f"The statistics of {data.store} need {format_size(need)} of memory, "
-            f"and {format_size(memory)} are allowed."
-        )
-    # While one task waits for a server, another can use its core.
-    return min(thread_count() * (1 if data.store.has_files else 2), memory // need)
+from shardwise.stats.runs import Runs, blocks_of, cells_where, clip
 
 
 def fill_nodes(
-    data: StoredArray,
-    group: StatsGroup,
-    boxes: list[Box],
+    sums: ShardSums,
+    summed: ShardMask,
+    over: BlockSet,
+    boxes: Sequence[Box],
     job: Job,
     journal: Journal,
-    hashing: bool,
 ) -> None:
-    """With `hashing`, record the hashes of the shards too, in the same pass."""
-    manifest = group.manifest
-    workers = count_workers(data, manifest, job.memory)
-
-    def run(stage: str, fill: Callable[[Box], None], boxes: Iterable[Box], unit: Shape) -> None:
-        shares = _by_block(boxes, unit)
-        task = functools.partial(_fill_share, stage, fill, shares, Source.unlisted(data))
-        job.run(journal, task, len(shares), workers, stage)
-
-    whole = whole_box(manifest.shape)
-    widened = (cells_of(blocks_of(box, manifest.block), manifest.block) for box in boxes)
-    boxes = [intersect(box, whole) for box in widened]
-    held_bytes = job.memory // workers - _task_bytes(data, manifest) if hashing else None
-    fill = functools.partial(fill_leaves, data, group, held_bytes)
-    run("Summing blocks", fill, boxes, manifest.tile)
-
-    for level in filter(lambda level: any(level.heights), manifest.all_levels()):
-        size, nodes = manifest.node_size(level), whole_box(manifest.node_counts(level))
-        changed = (intersect(blocks_of(box, size), nodes) for box in boxes)
-        fill = functools.partial(_fill_level, group, level)
-        run(f"Merging {level.name}", fill, changed, group.nodes(level).geometry.shards[1:])
+    """Those of one set. The shards under them that were not `summed` are read now, in part."""
+    group, shape = sums.group, sums.group.manifest.shape
+    boxes = [box for box in boxes if all(box_shape(box))]
+    for level in over.levels(shape):
+        if level == over.lowest:
+            fill = functools.partial(fill_leaves, sums, summed, over)
+        else:
+            fill = functools.partial(_fill_level, group, level)
+        nodes = whole_box(level.node_counts(shape))
+        changed = (intersect(level.nodes_of(box), nodes) for box in boxes)
+        shares = _by_block(changed, group.nodes(level).geometry.shards[1:])
+        stage = f"Merging {level.name}"
+        task = functools.partial(_fill_share, stage, fill, shares, Source.unlisted(sums.data))
+        job.run(journal, task, len(shares), sums.allowance.workers, stage)
 
 
 def _fill_share(
@@ -92,30 +62,68 @@ def _fill_share(
     log: ShardLog,
 ) -> None:
     for share in log.pending(stage, [number], source):
-        for box in shares[share]:
+        for box in _disjoint(shares[share]):
             fill(box)
 
 
 def _by_block(boxes: Iterable[Box], block: Shape) -> list[list[Box]]:
     """The shares of the boxes in each block of a grid that has any."""
     shares = defaultdict(list)
-    distinct = {tuple((part.start, part.stop) for part in box): box for box in boxes}
-    for box in distinct.values():
+    for box in boxes:
         for coords in blocks_touched(box, block):
             shares[coords].append(intersect(box, block_box(coords, block)))
     return list(shares.values())
 
 
-def _fill_level(group: StatsGroup, level: TreeLevel, box: Box) -> None:
-    at = max(n for n, height in enumerate(level.heights) if height)
-    below = TreeLevel(level.axes, tuple(h - (n == at) for n, h in enumerate(level.heights)))
-    children = tuple(
-        Runs.blocks(slice(part.start * FAN_OUT, part.stop * FAN_OUT), FAN_OUT)
-        if axis == level.axes[at]
-        else Runs.blocks(part, None)
-        for axis, part in enumerate(box)
+def _disjoint(boxes: list[Box]) -> Iterator[Box]:
+    if len(boxes) == 1:
+        return iter(boxes)
+    sides = zip(*boxes, strict=True)
+    bounds = tuple(slice(min(p.start for p in side), max(p.stop for p in side)) for side in sides)
+    mask = np.zeros(box_shape(bounds), bool)
+    for box in boxes:
+        mask[relative_to(box, bounds)] = True
+    return cells_where(mask, bounds, (1,) * len(bounds))
+
+
+def fill_leaves(sums: ShardSums, summed: ShardMask, over: BlockSet, nodes: Box) -> None:
+    data, group, manifest = sums.data, sums.group, sums.group.manifest
+    shards, fields = data.geometry.shards, manifest.fields(over.axes)
+    cells = intersect(over.cells_of(nodes), whole_box(manifest.shape))
+    totals = Totals(box_shape(nodes), fields)
+    for tile in blocks_touched(cells, sums.tile):
+        common = intersect(cells, sums.cells_in(tile))
+        if summed[blocks_of(common, shards)].any():
+            some = over.lowest.nodes_of(common)
+            totals.add(relative_to(some, nodes), sums.read(over, tile, some))
+    region = tuple(
+        Runs.between(over.along[axis].edges(span)) if axis in over.axes else Runs.blocks(span, None)
+        for axis, span in enumerate(cells)
     )
-    fields = group.manifest.fields(level.axes)
+    for rest in cells_where(~summed[blocks_of(cells, shards)], cells, shards):
+        most = sums.allowance.piece_cells
+        steps = raw_steps(data, manifest.decoding, group.weights, clip(region, rest), fields, most)
+        add_up(totals, steps, workers=1)
+    group.write_nodes(over.lowest, nodes, totals.result())
+
+
+def _fill_level(group: StatsGroup, level: TreeLevel, box: Box) -> None:
+    over, tree = level.over, Tree(group, level.over)
+    fields = group.manifest.fields(over.axes)
+    region = [Runs.blocks(part, None) for part in box]
+    if level.heights is None:
+        for axis in over.axes:
+            region[axis] = Runs.of([0], [group.manifest.shape[axis]], [0], kept=False)
+        sources = list(tree.cover(tuple(region)))
+    else:
+        at = max(n for n, height in enumerate(level.heights) if height)
+        part = box[over.axes[at]]
+        region[over.axes[at]] = Runs.blocks(
+            slice(part.start * FAN_OUT, part.stop * FAN_OUT), FAN_OUT
+        )
+        below = TreeLevel(over, tuple(h - (n == at) for n, h in enumerate(level.heights)))
+        sources = [(below, tuple(region))]
     totals = Totals(box_shape(box), fields)
-    add_up(totals, Tree(group, level.axes).node_steps(below, children, fields), workers=1)
+    for below, nodes in sources:
+        add_up(totals, tree.node_steps(below, nodes, fields), workers=1)
     group.write_nodes(level, box, totals.result())

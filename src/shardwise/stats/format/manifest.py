@@ -1,8 +1,7 @@
 """What a group of statistics says about itself. `docs/stats-format.md` defines it."""
 
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,29 +11,17 @@ from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import MetadataError
 from shardwise.format.cf import Decoding
 from shardwise.format.documents import Document, group_document, to_json
-from shardwise.format.geometry import Shape, ceil_div
+from shardwise.format.geometry import Shape
+from shardwise.stats.format.blocks import AxisSet, Blocks, BlockSet, TreeLevel
 from shardwise.stats.reductions import EXACT, PLAIN, WEIGHTED
 
 KEY = "shardwise_stats"
-VERSION = 1
-FAN_OUT = 4
+VERSION = 2
 KEEPABLE = ("mean", "std", "min", "max")
 # The two halves of the exact sum, each of which a float64 can hold.
 HALVES = ("exact_high", "exact_low")
 
-AxisSet = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class TreeLevel:
-    """One array of nodes. Along each of its axes, a node merges FAN_OUT ** height blocks."""
-
-    axes: AxisSet
-    heights: tuple[int, ...]
-
-    @property
-    def name(self) -> str:
-        return f"over_{'_'.join(map(str, self.axes))}_level_{'_'.join(map(str, self.heights))}"
+_MAX_LENGTH = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -43,13 +30,13 @@ class Manifest:
     origin: Document  # Its name, and a digest of its place.
     shape: Shape
     decoding: Decoding
-    sets: tuple[AxisSet, ...]
+    sets: tuple[BlockSet, ...]
     keep: tuple[str, ...]
     weights: tuple[AxisSet, ...]
-    block: Shape  # 1 along axes that are in no set.
-    tile: Shape  # The cells whose blocks share a shard.
+    tile: Shape  # About so many cells have their blocks in one shard of nodes.
     zep5: bool = False
     revision: str = ""  # New with each change, so that a query notices one that overlaps it.
+    version: int = VERSION  # An update keeps it, so that older programs go on reading.
 
     def is_weighted(self, axes: AxisSet) -> bool:
         return any(axis in axes for factor in self.weights for axis in factor)
@@ -66,39 +53,28 @@ class Manifest:
         fields = self.fields(axes)
         return (*fields[:-1], *HALVES) if EXACT in fields else fields
 
-    def levels(self, axes: AxisSet) -> Iterator[TreeLevel]:
-        """Each comes after those that it is made from."""
-        blocks = (max(1, ceil_div(self.shape[axis], self.block[axis])) for axis in axes)
-        heights = (range(len(np.base_repr(count, FAN_OUT))) for count in blocks)
-        return (TreeLevel(axes, combination) for combination in itertools.product(*heights))
-
     def all_levels(self) -> list[TreeLevel]:
-        return [level for axes in self.sets for level in self.levels(axes)]
+        return [level for over in self.sets for level in over.levels(self.shape)]
 
-    def node_counts(self, level: TreeLevel) -> Shape:
-        """Only the lowest level has a ragged last node."""
-        counts = list(self.shape)
-        for axis, height in zip(level.axes, level.heights, strict=True):
-            counts[axis] = ceil_div(counts[axis], self.block[axis]) // FAN_OUT**height
-        return tuple(counts)
+    def node_nbytes(self, axes: AxisSet) -> int:
+        return 8 * len(self.stored_fields(axes))
 
-    def node_size(self, level: TreeLevel) -> Shape:
-        size = [1] * len(self.shape)
-        for axis, height in zip(level.axes, level.heights, strict=True):
-            size[axis] = self.block[axis] * FAN_OUT**height
-        return tuple(size)
-
-    def nbytes(self, axes: AxisSet) -> int:
+    def nbytes(self, over: BlockSet) -> int:
         """Of all nodes of one set, uncompressed."""
-        nodes = sum(math.prod(self.node_counts(level)) for level in self.levels(axes))
-        return 8 * len(self.stored_fields(axes)) * nodes
+        nodes = sum(math.prod(level.node_counts(self.shape)) for level in over.levels(self.shape))
+        return self.node_nbytes(over.axes) * nodes
+
+    def data_nbytes(self, shape: Sequence[int]) -> int:
+        """Of the array's cells in a box of this shape at its origin, uncompressed."""
+        return math.prod(map(min, shape, self.shape)) * np.dtype(self.decoding.dtype).itemsize
 
     def document(self) -> Document:
-        return group_document({KEY: {"version": VERSION, **asdict(self)}})
-
-
-def lowest(axes: AxisSet) -> TreeLevel:
-    return TreeLevel(axes, (0,) * len(axes))
+        facts = asdict(self)
+        if self.version == 1:
+            sizes = {axis: blocks.size for over in self.sets for axis, blocks in over.along.items()}
+            facts["block"] = [sizes.get(axis, 1) for axis in range(len(self.shape))]
+            facts["sets"] = [over.axes for over in self.sets]
+        return group_document({KEY: facts})
 
 
 def describe(stored: StoredArray) -> Document:
@@ -119,10 +95,10 @@ def parse_manifest(document: Document, where: object) -> Manifest:
     if isinstance(version, int) and version > VERSION:
         raise MetadataError(
             f"The statistics in {where} have format version {version}, and this shardwise reads "
-            f"version {VERSION}. Upgrade shardwise, or build them again."
+            f"up to version {VERSION}. Upgrade shardwise, or build them again."
         )
     try:
-        if version != VERSION:
+        if version not in (1, VERSION):
             raise ValueError(f"the version is {version!r}")
         return _parse(found)
     except (KeyError, TypeError, ValueError) as error:
@@ -135,32 +111,45 @@ def parse_manifest(document: Document, where: object) -> Manifest:
 def _parse(found: Document) -> Manifest:
     rank, decoding = len(found["shape"]), found["decoding"]
 
-    def lengths(values: Any, least: int) -> Shape:
-        if len(values) != rank or not all(type(n) is int and least <= n < 2**62 for n in values):
-            raise ValueError(f"{values} is not a length for each axis")
+    def lengths(values: Any, least: int, count: int = rank) -> Shape:
+        are_lengths = all(type(n) is int and least <= n < _MAX_LENGTH for n in values)
+        if len(values) != count or not are_lengths:
+            raise ValueError(f"{values} are not {count} lengths")
         return tuple(values)
 
-    def axis_sets(name: str) -> tuple[AxisSet, ...]:
-        if not all(axes and axes == [n for n in range(rank) if n in axes] for axes in found[name]):
-            raise ValueError(f"{found[name]} are not sets of axes")
-        return tuple(tuple(map(int, axes)) for axes in found[name])
+    def axis_set(axes: Any) -> AxisSet:
+        if not axes or axes != [n for n in range(rank) if n in axes]:
+            raise ValueError(f"{axes} is not a set of axes")
+        return tuple(map(int, axes))
+
+    def blocks(given: Document) -> Blocks:
+        listed = [lengths(run, 1, 2) for run in given["listed"]]
+        size, _ = lengths([given["size"], 1 + sum(map(math.prod, listed))], 1, 2)
+        runs = tuple((length, count) for length, count in listed)
+        return Blocks(size, runs, str(given["rule"]), bool(given["given"]))
+
+    def block_set(given: Any) -> BlockSet:
+        if found["version"] == 1:
+            axes, sizes = axis_set(given), lengths(found["block"], 1)
+            return BlockSet(axes, tuple(Blocks(sizes[axis]) for axis in axes))
+        axes, along = axis_set(given["axes"]), tuple(map(blocks, given["blocks"]))
+        if len(along) != len(axes):
+            raise ValueError(f"the set {axes} has blocks for {len(along)} axes")
+        return BlockSet(axes, along, bool(given["rim"]), bool(given["whole"]))
 
     for name in ("chunks", "shards"):
         lengths(found["source"][name], 1)
-    block, tile = lengths(found["block"], 1), lengths(found["tile"], 1)
-    if any(cells % size for cells, size in zip(tile, block, strict=True)):
-        raise ValueError(f"the tile {tile} is no multiple of the block {block}")
     missing = tuple(float(n) if isinstance(n, str) else n for n in decoding["missing"])
     return Manifest(
         dict(found["source"]),
         dict(found["origin"]),
         lengths(found["shape"], 0),
         Decoding(np.dtype(decoding["dtype"]).name, missing, decoding["scale"], decoding["offset"]),
-        axis_sets("sets"),
+        tuple(map(block_set, found["sets"])),
         tuple(found["keep"]),
-        axis_sets("weights"),
-        block,
-        tile,
+        tuple(map(axis_set, found["weights"])),
+        lengths(found["tile"], 1),
         bool(found["zep5"]),
         str(found["revision"]),
+        found["version"],
     )

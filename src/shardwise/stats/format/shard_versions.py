@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from shardwise.engine.list_shards import entry_stamp, list_array
 from shardwise.engine.shards import Shard
 from shardwise.engine.stored_array import StoredArray
+from shardwise.errors import ArgumentError
 from shardwise.format.geometry import ravel
 from shardwise.format.selection import Indices
 from shardwise.stores.base import Entry
@@ -21,8 +22,9 @@ Digests = NDArray[np.uint64]
 # Neither is ever a digest. The first is also what a lost file of digests reads as.
 UNKNOWN, ABSENT = 0, 1
 
-# A request that lists a thousand keys costs about as much as this many for one key each.
-_LISTING_COST = 10
+# Listing so many keys costs about as much as asking for one.
+_KEYS_PER_REQUEST = 100
+_MAX_SHARDS = 20_000_000
 _FILE_STEP = 512 << 10
 _REQUEST_STEP = 16 << 20
 
@@ -30,9 +32,14 @@ _REQUEST_STEP = 16 << 20
 def current_versions(stored: StoredArray, coords: Sequence[Indices] | None = None) -> Digests:
     """Of the shards at a product of coordinates, or of all."""
     store, grid = stored.store, stored.geometry.shard_grid
+    total = math.prod(grid)
+    if (count := total if coords is None else math.prod(map(len, coords))) > _MAX_SHARDS:
+        raise ArgumentError(
+            f"{store} has {total:,} shards, and statistics keep track of up to {_MAX_SHARDS:,}. "
+            "Convert it to larger shards."
+        )
     coords = [np.arange(n) for n in grid] if coords is None else coords
-    count, total = math.prod(map(len, coords)), math.prod(grid)
-    if store.can_list and not store.has_files and count >= _LISTING_COST * (1 + total // 1000):
+    if store.can_list and not store.has_files and count > 1 + total // _KEYS_PER_REQUEST:
         listed = np.full(total, ABSENT, np.uint64)
         listing = list_array(stored)
         listed[listing.shards] = listing.stamps

@@ -1,5 +1,7 @@
 """The arrays of a group of statistics, and where the group lies."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,16 +18,24 @@ from shardwise.format.geometry import Box, Shape, grid_shape, whole_box
 from shardwise.format.metadata import new_array, parse_array
 from shardwise.layout.choose import choose_layout
 from shardwise.nodes.documents import find_node, publish_node
-from shardwise.stats.format.block_sizes import node_layout
-from shardwise.stats.format.manifest import HALVES, AxisSet, Manifest, TreeLevel
+from shardwise.stats.format.blocks import AxisSet, TreeLevel
+from shardwise.stats.format.manifest import HALVES, Manifest
+from shardwise.stats.format.node_layout import node_layout, record_layout
 from shardwise.stats.reductions import EXACT, PLAIN, WEIGHTED, Fields, Partial, Weights
-from shardwise.stats.regions import AxisIndex, read_outer
+from shardwise.stats.runs import AxisIndex, read_outer
 from shardwise.stores.base import Access, Store
 from shardwise.stores.zip.store import ZipStore
 
 SUFFIX = "_stats"
 # Sums hardly compress, and are read far more often than they are written.
 _COMPRESSORS = ["blosc-lz4", "crc32c"]
+_REMEMBERED_WEIGHT_BYTES = 1 << 20
+
+
+@functools.lru_cache(32)
+def _remembered(place: str, revision: str) -> dict[Any, Any]:
+    """What never changes within a revision: documents by their name, and weights by their axes."""
+    return {}
 
 
 class StatsGroup:
@@ -34,6 +44,7 @@ class StatsGroup:
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self.store, self.manifest = store, manifest
         self._arrays: dict[str, StoredArray] = {}
+        self._known = _remembered(str(store), manifest.revision)
 
     @property
     def shard_grid(self) -> Shape:
@@ -41,62 +52,45 @@ class StatsGroup:
 
     @property
     def versions(self) -> StoredArray:
-        return self._array("versions", self.shard_grid, np.uint64)
+        return self._array("versions", self.shard_grid, np.uint64, record_layout(self.shard_grid))
 
     @property
     def hashes(self) -> StoredArray:
-        """Each file holds about one tile's worth, so that few tasks meet in it."""
-        per_tile = grid_shape(self.manifest.tile, self.manifest.source["shards"])
-        chunks = tuple(
-            min(n, max(1, most)) for n, most in zip(per_tile, self.shard_grid, strict=True)
-        )
-        return self._array("hashes", self.shard_grid, np.uint64, (chunks, chunks))
+        return self._array("hashes", self.shard_grid, np.uint64, record_layout(self.shard_grid))
 
     def nodes(self, level: TreeLevel) -> StoredArray:
-        if level.name in self._arrays:
-            return self._arrays[level.name]
-        layout = node_layout(self.manifest, level.axes)
-        shape = (layout[1][0], *self.manifest.node_counts(level))
-        return self._array(level.name, shape, np.float64, layout)
+        if (name := level.name) in self._arrays:
+            return self._arrays[name]
+        layout = node_layout(self.manifest, level)
+        shape = (layout[1][0], *level.node_counts(self.manifest.shape))
+        return self._array(name, shape, np.float64, layout)
 
     def read_nodes(self, level: TreeLevel, indexes: list[AxisIndex], fields: Fields) -> Partial:
-        """Lost files would read as NaN, which no count or weight ever is."""
-        mass = WEIGHTED.mass if any(name in fields for name in WEIGHTED) else PLAIN.mass
-        stored = self.manifest.stored_fields(level.axes)
-        wanted = {mass, *fields, *(HALVES if EXACT in fields else ())}
-        rows = [n for n, name in enumerate(stored) if name in wanted]
-        adjacent = rows[-1] - rows[0] == len(rows) - 1
-        index = slice(rows[0], rows[-1] + 1) if adjacent else np.array(rows)
-        # Nodes are merged along these axes, which is fastest in long rows.
-        outermost = [0, *(1 + axis for axis in level.axes)]
-        planes = read_outer(self.nodes(level), [index, *indexes], outermost)
-        found = {stored[n]: plane for n, plane in zip(rows, planes, strict=True)}
-        if np.isnan(found[mass].max()):
-            raise self._incomplete(level.name)
-        if EXACT in fields:
-            high, low = (found[name].astype(np.int64) for name in HALVES)
-            found[EXACT] = high << 32 | low
-        return {name: found[name] for name in fields}
+        # Nodes are merged along the axes of their set, which is fastest in long rows.
+        names, axes = self.manifest.stored_fields(level.over.axes), level.over.axes
+        return read_fields(self.nodes(level), names, indexes, fields, outermost=axes)
 
     def write_nodes(self, level: TreeLevel, box: Box, part: Partial) -> None:
-        if EXACT in part:
-            part = part | dict(zip(HALVES, np.divmod(part[EXACT], 1 << 32), strict=True))
-        planes = np.stack([part[name] for name in self.manifest.stored_fields(level.axes)])
-        write(self.nodes(level), box_request((slice(0, len(planes)), *box)), planes)
+        write_fields(self.nodes(level), self.manifest.stored_fields(level.over.axes), box, part)
 
     @cached_property
     def weights(self) -> Weights:
-        factors = {}
-        for axes in self.manifest.weights:
-            store = self.store.child(name := _weights_name(axes))
-            document = find_node(store)
-            values = document and read_all(StoredArray(store, parse_array(document, str(store))))
-            if not isinstance(values, np.ndarray) or np.isnan(values).any():
-                raise self._incomplete(name)
-            factors[axes] = values
-        return Weights(factors)
+        return Weights({axes: self._factor(axes) for axes in self.manifest.weights})
+
+    def _factor(self, axes: AxisSet) -> Any:
+        if axes in self._known:
+            return self._known[axes]
+        store = self.store.child(_weights_name(axes))
+        document = find_node(store)
+        values = document and read_all(StoredArray(store, parse_array(document, str(store))))
+        if not isinstance(values, np.ndarray) or np.isnan(values).any():
+            raise _incomplete(store)
+        if values.nbytes <= _REMEMBERED_WEIGHT_BYTES:
+            self._known[axes] = values
+        return values
 
     def write_weights(self, weights: Weights) -> None:
+        self.weights = weights
         for axes, values in weights.factors.items():
             stored = self._array(_weights_name(axes), values.shape, np.float64)
             write_all(stored, values)
@@ -115,7 +109,8 @@ class StatsGroup:
         """As it is stored, if it is, but with the shape of this revision."""
         if name not in self._arrays:
             store = self.store.child(name)
-            if document := find_node(store):
+            if document := self._known.get(name) or find_node(store):
+                self._known[name] = document
                 metadata = parse_array(document | {"shape": list(shape)}, str(store))
             else:
                 cell = np.dtype(dtype)
@@ -127,10 +122,39 @@ class StatsGroup:
             self._arrays[name] = StoredArray(store, metadata)
         return self._arrays[name]
 
-    def _incomplete(self, name: str) -> CorruptDataError:
-        return CorruptDataError(
-            f"{self.store}/{name} has lost some of its files. Build the statistics again."
-        )
+
+def read_fields(
+    stored: StoredArray,
+    names: Sequence[str],
+    indexes: Sequence[AxisIndex],
+    fields: Fields,
+    outermost: AxisSet = (),
+) -> Partial:
+    """From an array with a plane for each of `names`. Lost files read as NaN, unlike any count."""
+    mass = WEIGHTED.mass if any(name in fields for name in WEIGHTED) else PLAIN.mass
+    wanted = {mass, *fields, *(HALVES if EXACT in fields else ())}
+    rows = [n for n, name in enumerate(names) if name in wanted]
+    adjacent = rows[-1] - rows[0] == len(rows) - 1
+    index = slice(rows[0], rows[-1] + 1) if adjacent else np.array(rows)
+    planes = read_outer(stored, [index, *indexes], [0, *(1 + axis for axis in outermost)])
+    found = {names[n]: plane for n, plane in zip(rows, planes, strict=True)}
+    if np.isnan(found[mass].max()):
+        raise _incomplete(stored.store)
+    if EXACT in fields:
+        high, low = (found[name].astype(np.int64) for name in HALVES)
+        found[EXACT] = high << 32 | low
+    return {name: found[name] for name in fields}
+
+
+def write_fields(stored: StoredArray, names: Sequence[str], box: Box, part: Partial) -> None:
+    if EXACT in part:
+        part = part | dict(zip(HALVES, np.divmod(part[EXACT], 1 << 32), strict=True))
+    planes = np.stack([part[name] for name in names], dtype=np.float64)
+    write(stored, box_request((slice(0, len(planes)), *box)), planes)
+
+
+def _incomplete(store: Store) -> CorruptDataError:
+    return CorruptDataError(f"{store} has lost some of its files. Build the statistics again.")
 
 
 def _weights_name(axes: AxisSet) -> str:

@@ -1,20 +1,38 @@
-"""A query's `sel`, `axis` and `bins`, as a region and the form of its result."""
+"""A query's `sel`, `axis`, `bins` and `groupby`, as a region and the form of its result."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, SelectionError
 from shardwise.format.axes import Axis, Names, axis_number
 from shardwise.format.geometry import Shape
-from shardwise.format.selection import Indices, Stretch, select
-from shardwise.stats.regions import Region, Runs
+from shardwise.format.selection import Indices, Points, Stretch, select
+from shardwise.stats.runs import Region, Runs
 
 Axes = Axis | Sequence[Axis] | None
 Bins = Mapping[Any, ArrayLike] | None
+
+
+class _Along(NamedTuple):
+    """The ranges of the cells that are selected on one axis."""
+
+    starts: Indices
+    stops: Indices
+    order: Indices | slice | None = None  # Puts them in the order that was asked for.
+    is_single: bool = False
+
+
+class _Cuts(NamedTuple):
+    """The cells between two edges merge into one place, unless that is negative."""
+
+    edges: Indices
+    places: Indices
+    count_places: int
 
 
 @dataclass(frozen=True)
@@ -32,21 +50,43 @@ class Question:
         return totals.squeeze(self.dropped)[()]
 
 
-def ask(sel: Any, axis: Axes, bins: Bins, shape: Shape, names: Names) -> Question:
+def ask(
+    data: StoredArray,
+    sel: Any = ...,
+    axis: Axes = None,
+    bins: Bins = None,
+    groupby: Any = None,
+    covered: Sequence[int] = (),
+) -> Question:
+    """The axes that are `covered` by regions are reduced, whatever `axis` says."""
+    shape, names = data.geometry.shape, data.metadata.dimension_names
     rank = len(shape)
     reduced = tuple(range(rank)) if axis is None else axis_numbers(axis, rank, names, "axis")
-    binned = by_axis(bins or {}, rank, names, "bins")
+    cuts = {
+        n: _bins(edges, shape[n]) for n, edges in by_axis(bins or {}, rank, names, "bins").items()
+    }
+    if isinstance(groupby, str):
+        raise ArgumentError(
+            f"groupby: {groupby!r} needs labels, as in DataArray.shardwise.mean(groupby=...). "
+            'By index, give a group number for each step, as in {"time": months}.'
+        )
+    for n, numbers in by_axis({} if groupby is None else groupby, rank, names, "groupby").items():
+        if n in cuts:
+            raise ArgumentError(f"Axis {n} has both bins and groupby. Give one of them.")
+        cuts[n] = _groups(numbers, shape[n])
+    if both := cuts.keys() & set(covered):
+        raise ArgumentError(f"Axis {min(both)} lies under regions, and can have no bins or groups.")
     region, lengths, dropped = [], [], []
     orders: dict[int, Indices | slice] = {}
-    for n, item in enumerate(_items(sel, rank, names)):
-        starts, stops, order = _ranges(item, n, shape)
-        is_single = not isinstance(item, slice) and not _is_list(item)
-        if n in binned or n in reduced or is_single:
-            runs = Runs.of(starts, stops, np.zeros_like(starts), False)
+    for n, (starts, stops, order, is_single) in enumerate(_selected(sel, shape, names)):
+        if n in cuts or n in reduced or n in covered or is_single:
+            runs, length = Runs.of(starts, stops, np.zeros_like(starts), False), 1
             if isinstance(order, np.ndarray) and len(order) > runs.size:
                 raise SelectionError(f"An index is listed twice for axis {n}, which is reduced.")
-            runs, length = _in_bins(runs, binned[n], shape[n]) if n in binned else (runs, 1)
-            dropped += [] if n in binned else [n]
+            if n in cuts:
+                runs, length = _cut(runs, cuts[n]), cuts[n].count_places
+            else:
+                dropped.append(n)
         else:
             runs = Runs.of(starts, stops, (stops - starts).cumsum() - (stops - starts), True)
             length = runs.size
@@ -71,50 +111,51 @@ def by_axis(given: Any, rank: int, names: Names, what: str) -> dict[int, Any]:
     return dict(zip(axis_numbers(list(given), rank, names, what), given.values(), strict=True))
 
 
-def _items(sel: Any, rank: int, names: Names) -> list[Any]:
-    if isinstance(sel, Mapping):
-        given = by_axis(sel, rank, names, "sel")
-        return [given.get(axis, slice(None)) for axis in range(rank)]
+def _selected(sel: Any, shape: Shape, names: Names) -> list[_Along]:
+    """`select` parses the index, with a whole axis standing in for each union."""
     items = list(sel) if isinstance(sel, tuple) else [sel]
-    at = next((n for n, item in enumerate(items) if item is ...), len(items))
-    del items[at : at + 1]
-    if len(items) > rank:
-        raise SelectionError(f"Too many indices: {len(items)} for an array of {rank} axes.")
-    if sum(_is_list(item) and not _is_union(item) for item in items) > 1:
+    if isinstance(sel, Mapping):
+        given = by_axis(sel, len(shape), names, "sel")
+        items = [given.get(axis, slice(None)) for axis in range(len(shape))]
+    for n, item in enumerate(items):
+        if item is None or isinstance(item, bool) or getattr(item, "ndim", 0) > 1:
+            raise SelectionError(
+                f"Cannot index axis {n} with {item!r:.80}. "
+                "Give an index, a slice, or a list of either."
+            )
+    key = tuple(slice(None) if _is_union(item) else item for item in items)
+    factors = select(key, shape, "outer").factors
+    if not isinstance(sel, Mapping) and sum(isinstance(f, Points) for f in factors) > 1:
         raise SelectionError(
             "NumPy would pair up the lists in this index. For their product, give a dict by axis."
         )
-    return [*items[:at], *[slice(None)] * (rank - len(items)), *items[at:]]
-
-
-def _is_list(item: Any) -> bool:
-    return isinstance(item, list | tuple) or np.ndim(item) > 0
+    found = list(map(_along, factors))
+    for n, item in enumerate(items):
+        if _is_union(item):
+            axis = n - len(items) if any(other is ... for other in items[:n]) else n
+            parts = [_along(select(part, (shape[axis],)).factors[0])[:2] for part in item]
+            found[axis] = _Along(*_union(*np.hstack(parts)))
+    return found
 
 
 def _is_union(item: Any) -> bool:
     return isinstance(item, list | tuple) and bool(item) and all(isinstance(i, slice) for i in item)
 
 
-def _ranges(item: Any, axis: int, shape: Shape) -> tuple[Indices, Indices, Indices | slice | None]:
-    """The starts and stops of the selected cells, and how to put them in the order asked for."""
-    if _is_union(item):
-        starts, stops = np.hstack([_ranges(part, axis, shape)[:2] for part in item])
-        return *_union(starts, stops), None
-    if item is None or item is ... or isinstance(item, bool) or getattr(item, "ndim", 0) > 1:
-        raise SelectionError(
-            f"Cannot index axis {axis} with {item!r:.80}. "
-            "Give an index, a slice, or a list of either."
-        )
-    factor = select((*[slice(None)] * axis, item), shape, "outer").factors[axis]
-    if not isinstance(factor, Stretch):
-        cells, order = np.unique(factor.coords[0], return_inverse=True)
-        return *_union(cells, cells + 1), order
+def _along(factor: Stretch | Points) -> _Along:
+    if isinstance(factor, Points):
+        cells = factor.coords[0]
+        if (cells[1:] > cells[:-1]).all():
+            return _Along(*_union(cells, cells + 1))
+        cells, order = np.unique(cells, return_inverse=True)
+        return _Along(*_union(cells, cells + 1), order)
     span = factor.cells if factor.cells.step > 0 else factor.cells[::-1]
     starts = (
         np.arange(span.start, span.stop, span.step) if span.step > 1 else np.array([span.start])
     )
     stops = starts + (1 if span.step > 1 else len(span))
-    return starts, stops, None if factor.cells.step > 0 else slice(None, None, -1)
+    reverse = None if factor.cells.step > 0 else slice(None, None, -1)
+    return _Along(starts, stops, reverse, is_single=factor.dim is None)
 
 
 def _union(starts: Indices, stops: Indices) -> tuple[Indices, Indices]:
@@ -124,16 +165,35 @@ def _union(starts: Indices, stops: Indices) -> tuple[Indices, Indices]:
     return starts[begins], stops[np.roll(begins, -1)]
 
 
-def _in_bins(runs: Runs, given: ArrayLike, length: int) -> tuple[Runs, int]:
+def _bins(given: ArrayLike, length: int) -> _Cuts:
     edges = np.asarray(given)
     if edges.ndim != 1 or len(edges) < 2 or edges.dtype.kind not in "iu":
         raise ArgumentError(f"bins: the edges {given!r:.80} are not two or more indices.")
     if edges[0] < 0 or (edges[1:] < edges[:-1]).any():
         raise ArgumentError(f"bins: the edges {given!r:.80} must rise, from 0 or above.")
-    edges = np.minimum(edges.astype(np.int64), length)
-    cuts = np.unique(np.concatenate([runs.starts, runs.stops, edges]))
+    return _Cuts(
+        np.minimum(edges.astype(np.int64), length), np.arange(len(edges) - 1), len(edges) - 1
+    )
+
+
+def _groups(given: ArrayLike, length: int) -> _Cuts:
+    """The numbers that occur get places in rising order. A negative one is no group."""
+    numbers = np.asarray(given)
+    if numbers.shape != (length,) or (numbers.dtype.kind not in "iub" and length):
+        raise ArgumentError(
+            f"groupby: expected a whole number for each of {length} steps, and got "
+            f"{numbers.dtype} of shape {numbers.shape}."
+        )
+    starts = np.flatnonzero(np.concatenate([[True], numbers[1:] != numbers[:-1]])[:length])
+    groups, places = np.unique(numbers[starts], return_inverse=True)
+    negative = int((groups < 0).sum())
+    return _Cuts(np.append(starts, length), places - negative, len(groups) - negative)
+
+
+def _cut(runs: Runs, by: _Cuts) -> Runs:
+    cuts = np.unique(np.concatenate([runs.starts, runs.stops, by.edges]))
     starts, stops = cuts[:-1], cuts[1:]
     selected = runs.starts.searchsorted(starts, "right") > runs.stops.searchsorted(starts, "right")
-    selected &= (edges[0] <= starts) & (starts < edges[-1])
-    places = edges.searchsorted(starts, "right") - 1
-    return Runs.of(starts[selected], stops[selected], places[selected], False), len(edges) - 1
+    places = np.concatenate([[-1], by.places, [-1]])[by.edges.searchsorted(starts, "right")]
+    selected &= places >= 0
+    return Runs.of(starts[selected], stops[selected], places[selected], False)

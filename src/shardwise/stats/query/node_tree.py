@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwise.format.selection import Indices
-from shardwise.stats.format.manifest import FAN_OUT, AxisSet, TreeLevel
+from shardwise.stats.format.blocks import FAN_OUT, AxisSet, Blocks, BlockSet, TreeLevel
 from shardwise.stats.format.stats_group import StatsGroup
 from shardwise.stats.query.scan import Step, piece_cells
 from shardwise.stats.reductions import PLAIN, WEIGHTED, Fields, Partial, merge_groups
-from shardwise.stats.regions import Piece, Region, Runs, count_chunks, piece_shape, pieces
+from shardwise.stats.runs import Piece, Region, Runs, count_chunks, piece_shape, pieces
 
 _UNWEIGHTED = dict(zip(WEIGHTED, PLAIN, strict=True))
 
@@ -23,15 +23,21 @@ class Tree:
     """The nodes of one set of axes."""
 
     group: StatsGroup
-    axes: AxisSet
+    over: BlockSet
+
+    @property
+    def axes(self) -> AxisSet:
+        return self.over.axes
 
     def offers(self, fields: Fields) -> bool:
         return set(self._stored(fields)) <= set(self.group.manifest.fields(self.axes))
 
     def inner(self, axis: int, runs: Runs) -> tuple[Indices, Indices]:
-        size, length = self.group.manifest.block[axis], self.group.manifest.shape[axis]
-        stops = np.where(runs.stops == length, length, runs.stops // size * size)
-        return -(-runs.starts // size) * size, stops
+        length = self.group.manifest.shape[axis]
+        return self.over.along[axis].inner(runs.starts, runs.stops, length)
+
+    def count_sums(self, region: Region) -> int:
+        return sum(math.prod(runs.size for runs in nodes) for _, nodes in self._cover(region))
 
     def nbytes(self, region: Region, fields: Fields) -> int:
         total = 0
@@ -71,20 +77,36 @@ class Tree:
         return tuple(_UNWEIGHTED.get(name, name) for name in fields)
 
     def _cover(self, region: Region) -> Iterator[tuple[TreeLevel, Region]]:
-        covers = (dict(cover(region[a], self.group.manifest.block[a])) for a in self.axes)
-        for choice in itertools.product(*(by_height.items() for by_height in covers)):
+        shape, along = self.group.manifest.shape, [(axis, region[axis]) for axis in self.axes]
+        if self.over.whole and all(len(r.starts) == 1 and r.size == shape[a] for a, r in along):
+            ones = {axis: Runs.of([0], [1], runs.places, False) for axis, runs in along}
+            return iter([(TreeLevel(self.over, None), _with(region, ones))])
+        return self.cover(region)
+
+    def cover(self, region: Region) -> Iterator[tuple[TreeLevel, Region]]:
+        """The nodes that make up a region of whole blocks, without the level for all of them."""
+        along = self.over.along.items()
+        covers = (_cover_runs(region[axis], blocks, self.over.rim) for axis, blocks in along)
+        for choice in itertools.product(*covers):
             heights, runs = zip(*choice, strict=True)
-            nodes = dict(enumerate(region)) | dict(zip(self.axes, runs, strict=True))
-            yield TreeLevel(self.axes, heights), tuple(nodes.values())
+            yield (
+                TreeLevel(self.over, heights),
+                _with(region, dict(zip(self.axes, runs, strict=True))),
+            )
 
 
-def cover(runs: Runs, block: int) -> Iterator[tuple[int, Runs]]:
+def _with(region: Region, others: dict[int, Runs]) -> Region:
+    return tuple(others.get(axis, runs) for axis, runs in enumerate(region))
+
+
+def _cover_runs(runs: Runs, blocks: Blocks, is_flat: bool) -> Iterator[tuple[int, Runs]]:
     """By height, the nodes that make up runs of whole blocks: fewer than FAN_OUT at each end."""
-    nodes = Runs(runs.starts // block, -(-runs.stops // block), runs.places, False)
+    nodes = Runs(blocks.holding(runs.starts), blocks.begun_before(runs.stops), runs.places, False)
     for height in itertools.count():
         if not len(nodes.starts):
             return
-        starts, stops = -(-nodes.starts // FAN_OUT), nodes.stops // FAN_OUT
+        starts = -(-nodes.starts // FAN_OUT)
+        stops = starts if is_flat else nodes.stops // FAN_OUT
         if len((ends := nodes.without(starts * FAN_OUT, stops * FAN_OUT)).starts):
             yield height, ends
         nodes = Runs.of(starts, stops, nodes.places, False)

@@ -1,16 +1,20 @@
 """Split a region into parts that stored sums answer and rims that are read raw."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.selection import Indices
-from shardwise.stats.format.manifest import AxisSet
+from shardwise.stats.format.blocks import AxisSet
 from shardwise.stats.query.scan import Step
 from shardwise.stats.reductions import Fields
-from shardwise.stats.regions import Region, Runs, count_chunks, is_empty
+from shardwise.stats.runs import Region, Runs, count_chunks, is_empty
 from shardwise.text import format_size
+
+# With more sets than this, trying each order of them would take longer than it saves.
+_COMPARED_SETS = 4
 
 
 class Summary(Protocol):
@@ -23,6 +27,9 @@ class Summary(Protocol):
 
     def inner(self, axis: int, runs: Runs) -> tuple[Indices, Indices]:
         """The starts and stops of the whole blocks in each run, of which there may be none."""
+
+    def count_sums(self, region: Region) -> int:
+        """Of one field. Unlike `nbytes`, this asks the store nothing."""
 
     def nbytes(self, region: Region, fields: Fields) -> int: ...
 
@@ -60,10 +67,15 @@ class Explanation:
         )
 
 
+def usable(region: Region, summaries: Sequence[Summary], fields: Fields) -> list[Summary]:
+    """The sets that have these fields, and none of whose axes is kept."""
+    return [s for s in summaries if not any(region[a].kept for a in s.axes) and s.offers(fields)]
+
+
 def plan(
     region: Region, summaries: Sequence[Summary], fields: Fields, data: StoredArray
 ) -> list[Share]:
-    """Take the set that leaves the least to read, and let the others try its rims."""
+    """Take the set that leaves the least to read once the others have tried its rims."""
     if is_empty(region):
         return []
     options = []
@@ -72,13 +84,31 @@ def plan(
         # Rims that touch as many chunks as the whole region save nothing.
         if (raw := sum(raw_bytes(rim, data) for rim in rims)) < raw_bytes(region, data):
             options.append((raw, Share(inner, summary), rims))
-    if not options:
-        return [Share(region)]
-    if len(options) > 1:
-        options.sort(key=lambda option: option[0] + stats_bytes(option[1], fields))
-    _, best, rims = options[0]
-    others = [summary for summary in summaries if summary is not best.summary]
-    return [best, *(share for rim in rims for share in plan(rim, others, fields, data))]
+
+    def completed(first: Share, rims: list[Region]) -> list[Share]:
+        others = [summary for summary in summaries if summary is not first.summary]
+        return [first, *(share for rim in rims for share in plan(rim, others, fields, data))]
+
+    if len(options) < 2:
+        return completed(*options[0][1:]) if options else [Share(region)]
+    ranked = [(estimate([first], fields, data), raw, first, rims) for raw, first, rims in options]
+    ranked.sort(key=lambda option: option[0] + option[1])
+    best, least = [], math.inf
+    for stored, _, first, rims in ranked[: None if len(summaries) <= _COMPARED_SETS else 1]:
+        if (
+            stored < least
+            and (cost := estimate(shares := completed(first, rims), fields, data)) < least
+        ):
+            best, least = shares, cost
+    return best
+
+
+def estimate(shares: list[Share], fields: Fields, data: StoredArray) -> int:
+    """The bytes that a plan reads, leaving aside that sums too come in whole chunks."""
+    return sum(
+        8 * len(fields) * summary.count_sums(region) if summary else raw_bytes(region, data)
+        for region, summary in shares
+    )
 
 
 def _split(region: Region, summary: Summary) -> tuple[Region, list[Region]]:

@@ -9,9 +9,12 @@ from typing import NamedTuple
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.cf import Decoding
 from shardwise.stats.reductions import Fields, Partial, Totals, Weights, summarise
-from shardwise.stats.regions import Piece, Region, outer, piece_shape, pieces, read_outer
+from shardwise.stats.runs import Piece, Region, outer, piece_shape, pieces, read_outer
 from shardwise.stores.base import Store
 from shardwise.threads import run_all
+
+# A piece may grow to so many cells in order to be thick along the axes that it merges.
+THICK_PIECE_CELLS = 1 << 22
 
 
 class Step(NamedTuple):
@@ -24,19 +27,24 @@ def piece_cells(store: Store) -> int:
     return 1 << 19 if store.has_files else 1 << 22
 
 
-def raw_pieces(data: StoredArray, region: Region) -> Iterator[Piece]:
-    return pieces(region, piece_shape(region, data.geometry.chunks, piece_cells(data.store)))
+def raw_pieces(data: StoredArray, region: Region, most: int = THICK_PIECE_CELLS) -> Iterator[Piece]:
+    return pieces(region, piece_shape(region, data.geometry.chunks, piece_cells(data.store), most))
 
 
 def raw_steps(
-    data: StoredArray, decoding: Decoding, weights: Weights | None, region: Region, fields: Fields
+    data: StoredArray,
+    decoding: Decoding,
+    weights: Weights | None,
+    region: Region,
+    fields: Fields,
+    most: int = THICK_PIECE_CELLS,
 ) -> Iterator[Step]:
     def run(piece: Piece) -> Partial:
         cells, edges = [part.cells for part in piece], [part.edges for part in piece]
         factors = weights.of(cells) if weights else None
         return summarise(read_outer(data, cells), decoding, factors, edges, fields)
 
-    return (Step(piece, functools.partial(run, piece)) for piece in raw_pieces(data, region))
+    return (Step(piece, functools.partial(run, piece)) for piece in raw_pieces(data, region, most))
 
 
 def add_up(totals: Totals, steps: Iterable[Step], workers: int) -> None:

@@ -19,8 +19,8 @@ from shardwise.stats.format.shard_versions import ABSENT, content_hash, current_
 from shardwise.stats.format.stats_group import StatsGroup, origin_of, read_all
 from shardwise.stats.query.node_tree import Tree
 from shardwise.stats.query.plan import Summary
-from shardwise.stats.reductions import Weights
-from shardwise.stats.regions import Region, boxes_of, clip, count_chunks, is_empty, read_outer
+from shardwise.stats.reductions import Fields, Statistic, Weights
+from shardwise.stats.runs import Region, boxes_of, clip, count_chunks, is_empty, read_outer
 from shardwise.stores.base import Store
 from shardwise.text import format_size
 
@@ -50,6 +50,9 @@ class Snapshot(ABC):
     def renewed(self) -> "Snapshot":
         return self
 
+    def advise(self, region: Region, statistic: Statistic, fields: Fields) -> None:  # noqa: B027
+        """Hears of each query that stored sums could answer."""
+
     @abstractmethod
     def weights(self, *, for_data: bool) -> Weights:
         """Those of a weighted query, which may need them `for_data` that it reads raw."""
@@ -67,7 +70,7 @@ class TreeSnapshot(Snapshot):
     def __init__(self, data: StoredArray, store: Store, document: Document) -> None:
         super().__init__(data, store, document)
         self.group = StatsGroup(store, manifest := parse_manifest(document, store))
-        self.summaries: Sequence[Tree] = [Tree(self.group, axes) for axes in manifest.sets]
+        self.summaries: Sequence[Tree] = [Tree(self.group, over) for over in manifest.sets]
         for name, ours in describe(data).items():
             if (theirs := manifest.source.get(name)) != ours:
                 raise self._foreign(f"one with {name} {theirs}, not {ours}")
@@ -153,11 +156,11 @@ class TreeSnapshot(Snapshot):
         manifest = self.group.manifest
         names = self.data.metadata.dimension_names or [None] * len(manifest.shape)
         sets = (
-            ", ".join(f"{names[axis] or axis}={manifest.block[axis]}" for axis in axes)
-            for axes in manifest.sets
+            ", ".join(f"{names[axis] or axis}={blocks}" for axis, blocks in over.along.items())
+            for over in manifest.sets
         )
         nbytes = sum(map(manifest.nbytes, manifest.sets))
-        data_bytes = np.prod(manifest.shape, dtype=float) * self.data.metadata.dtype.itemsize
+        data_bytes = manifest.data_nbytes(manifest.shape)
         return (
             f"{', '.join(manifest.keep)} in blocks of {' and '.join(f'({s})' for s in sets)}: "
             f"{format_size(nbytes)} uncompressed, {nbytes / max(data_bytes, 1):.1%} of the data"

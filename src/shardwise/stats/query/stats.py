@@ -1,22 +1,29 @@
 """The statistics that users hold."""
 
+import functools
 import numbers
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
+from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, CorruptDataError, ReadOnlyError, StoreError
+from shardwise.format.geometry import Shape
 from shardwise.format.selection import Indices
 from shardwise.jobs.runner import Job
 from shardwise.kernel import thread_count
 from shardwise.stats.build.update import Update, update
-from shardwise.stats.query.arguments import Axes, Bins, Question, ask
-from shardwise.stats.query.plan import Explanation, Share, explain, plan
+from shardwise.stats.query.arguments import Axes, Bins, Question, ask, axis_numbers
+from shardwise.stats.query.plan import Explanation, Share, explain, plan, usable
+from shardwise.stats.query.regions import Footprints, RegionScan, footprints, trace_mask
 from shardwise.stats.query.scan import add_up, raw_steps
 from shardwise.stats.query.snapshot import Currency, Snapshot, TreeSnapshot
 from shardwise.stats.query.threshold_search import Bounds, search
-from shardwise.stats.reductions import Fields, Statistic, Totals, fields_for, finish
-from shardwise.stats.regions import Region, is_empty
+from shardwise.stats.query.typical_costs import typical_costs
+from shardwise.stats.reductions import Fields, Statistic, Totals, Weights, fields_for, finish
+from shardwise.stats.runs import Region, is_empty
 from shardwise.text import Size, parse_size
 
 T = TypeVar("T")
@@ -24,54 +31,130 @@ T = TypeVar("T")
 _ATTEMPTS = 5
 
 
+class _Query(NamedTuple):
+    sel: Any
+    axis: Axes
+    weighted: bool
+    bins: Bins
+    regions: Any
+    groupby: Any
+
+    def parse(self, data: StoredArray) -> tuple[Question, Footprints | None]:
+        shape, names, regions = data.geometry.shape, data.metadata.dimension_names, self.regions
+        if regions is not None and not isinstance(regions, Footprints):
+            reduced = (
+                () if self.axis is None else axis_numbers(self.axis, len(shape), names, "axis")
+            )
+            regions = footprints(regions, functools.partial(trace_mask, shape, names, reduced))
+        covered = regions.axes if regions else ()
+        return ask(data, self.sel, self.axis, self.bins, self.groupby, covered), regions
+
+
 class Stats:
     """Answers that equal NumPy's NaN-skipping functions of the CF-decoded `array[sel]`.
 
-    `sel` is an index or a dict by axis, where a list of slices is their union. `axis` counts the
-    array's own axes, and None means all. `bins={axis: edges}` gives one answer for each range
-    between edges, which are indices of the array. `weighted` uses the weights of the build.
+    Printing it tells what typical queries cost. Every statistic takes the same arguments.
+
+    Args:
+        sel: An index, or a dict by axis, where a list of slices is their union.
+        axis: The axes to reduce, among the array's own. None means all.
+        weighted: Use the weights of the build.
+        bins: `{axis: edges}` gives one answer for each range between edges, which are indices.
+        regions: A boolean mask or a mask of fractions, whose axes are reduced. A dict of masks
+            adds a first axis, with one answer for each.
+        groupby: `{axis: numbers}`, with a number for each step, gives one answer for each number
+            that occurs, in rising order. Steps with a negative number are left out.
     """
 
-    def __init__(self, snapshot: Snapshot, check: bool) -> None:
-        self._snapshot, self._check = snapshot, check
+    def __init__(self, snapshot: Snapshot, check: bool, *, is_new: bool = False) -> None:
+        """A snapshot that `is_new` serves the first query as it is."""
+        self._snapshot, self._check, self._is_new = snapshot, check, is_new
 
     def __repr__(self) -> str:
         return f"<shardwise.Stats {str(self._snapshot.store)!r}: {self._snapshot.describe()}>"
 
+    def __str__(self) -> str:
+        snapshot = self._snapshot
+        costs = typical_costs(snapshot) if isinstance(snapshot, TreeSnapshot) else ""
+        return f"{snapshot.store}\n{snapshot.describe()}\n\n{costs}".rstrip()
+
     def sum(
-        self, sel: Any = ..., axis: Axes = None, *, weighted: bool = False, bins: Bins = None
+        self,
+        sel: Any = ...,
+        axis: Axes = None,
+        *,
+        weighted: bool = False,
+        bins: Bins = None,
+        regions: Any = None,
+        groupby: Any = None,
     ) -> Any:
         """The sum, which for integers is exact, or an error if it does not fit in 64 bits."""
-        return self._answer("sum", sel, axis, weighted, bins)
+        return self._answer("sum", _Query(sel, axis, weighted, bins, regions, groupby))
 
     def mean(
-        self, sel: Any = ..., axis: Axes = None, *, weighted: bool = False, bins: Bins = None
+        self,
+        sel: Any = ...,
+        axis: Axes = None,
+        *,
+        weighted: bool = False,
+        bins: Bins = None,
+        regions: Any = None,
+        groupby: Any = None,
     ) -> Any:
-        return self._answer("mean", sel, axis, weighted, bins)
+        """The mean of the cells that are not missing, or NaN if there are none."""
+        return self._answer("mean", _Query(sel, axis, weighted, bins, regions, groupby))
 
     def count(
-        self, sel: Any = ..., axis: Axes = None, *, weighted: bool = False, bins: Bins = None
+        self,
+        sel: Any = ...,
+        axis: Axes = None,
+        *,
+        weighted: bool = False,
+        bins: Bins = None,
+        regions: Any = None,
+        groupby: Any = None,
     ) -> Any:
-        """The number of cells that are not missing or, if `weighted`, the sum of their weights."""
-        return self._answer("count", sel, axis, weighted, bins)
+        """The number of cells that are not missing, or the sum of their weights and fractions."""
+        return self._answer("count", _Query(sel, axis, weighted, bins, regions, groupby))
 
     def std(
-        self, sel: Any = ..., axis: Axes = None, *, weighted: bool = False, bins: Bins = None
+        self,
+        sel: Any = ...,
+        axis: Axes = None,
+        *,
+        weighted: bool = False,
+        bins: Bins = None,
+        regions: Any = None,
+        groupby: Any = None,
     ) -> Any:
         """The standard deviation of the population, as with NumPy's `ddof=0`."""
-        return self._answer("std", sel, axis, weighted, bins)
+        return self._answer("std", _Query(sel, axis, weighted, bins, regions, groupby))
 
     def min(
-        self, sel: Any = ..., axis: Axes = None, *, weighted: bool = False, bins: Bins = None
+        self,
+        sel: Any = ...,
+        axis: Axes = None,
+        *,
+        weighted: bool = False,
+        bins: Bins = None,
+        regions: Any = None,
+        groupby: Any = None,
     ) -> Any:
-        """The least value, which no weight changes."""
-        return self._answer("min", sel, axis, False, bins)
+        """The least value, which no weight changes. A region gives each cell it touches."""
+        return self._answer("min", _Query(sel, axis, False, bins, regions, groupby))
 
     def max(
-        self, sel: Any = ..., axis: Axes = None, *, weighted: bool = False, bins: Bins = None
+        self,
+        sel: Any = ...,
+        axis: Axes = None,
+        *,
+        weighted: bool = False,
+        bins: Bins = None,
+        regions: Any = None,
+        groupby: Any = None,
     ) -> Any:
-        """The greatest value, which no weight changes."""
-        return self._answer("max", sel, axis, False, bins)
+        """The greatest value, which no weight changes. A region gives each cell it touches."""
+        return self._answer("max", _Query(sel, axis, False, bins, regions, groupby))
 
     def explain(
         self,
@@ -80,16 +163,21 @@ class Stats:
         *,
         weighted: bool = False,
         bins: Bins = None,
+        regions: Any = None,
+        groupby: Any = None,
         statistic: Statistic = "mean",
     ) -> Explanation:
         """Which stored sets a query would use and what it would read, without running it."""
         snapshot = self._current()
-        region = _ask(snapshot, sel, axis, bins).region
+        question, traced = _Query(sel, axis, weighted, bins, regions, groupby).parse(snapshot.data)
         fields = fields_for(statistic, weighted, snapshot.decoding)
-        shares, stale_shards = self._plan(snapshot, region, fields)
         if weighted:
             snapshot.weights(for_data=False)
-        return explain(region, shares, fields, snapshot.data, stale_shards)
+        if traced:
+            nbytes = RegionScan(snapshot.data, question.region, traced).nbytes
+            return Explanation((), 0, nbytes, nbytes, 0)
+        shares, stale_shards = self._plan(snapshot, question.region, fields)
+        return explain(question.region, shares, fields, snapshot.data, stale_shards)
 
     def nonzero(
         self, sel: Any = ..., *, gt: float | None = None, lt: float | None = None
@@ -100,7 +188,7 @@ class Stats:
             raise ArgumentError(f"nonzero needs a number for gt or lt, not {gt!r} and {lt!r}.")
 
         def find(snapshot: Snapshot) -> tuple[tuple[Indices, ...], int]:
-            region = _ask(snapshot, sel, (), None).region
+            region = ask(snapshot.data, sel, ()).region
             currency = Currency([], [region], 0)
             if any(summary.offers(bounds.fields) for summary in snapshot.summaries):
                 currency = snapshot.currency(region, self._check)
@@ -122,19 +210,17 @@ class Stats:
         self._renew()
         return done
 
-    def _answer(
-        self, statistic: Statistic, sel: Any, axis: Axes, weighted: bool, bins: Bins
-    ) -> Any:
+    def _answer(self, statistic: Statistic, query: _Query) -> Any:
         def compute(snapshot: Snapshot) -> tuple[Any, int]:
+            question, regions = query.parse(snapshot.data)
+            if regions:
+                return _scan_regions(snapshot, statistic, query.weighted, question, regions), 0
             data, decoding = snapshot.data, snapshot.decoding
-            question = _ask(snapshot, sel, axis, bins)
-            fields = fields_for(statistic, weighted, decoding)
+            fields = fields_for(statistic, query.weighted, decoding)
             shares, stale_shards = self._plan(snapshot, question.region, fields)
-            weights = None
-            if weighted:
-                weights = snapshot.weights(for_data=not all(share.summary for share in shares))
-                if shares:
-                    weights.check_reach([runs.stops[-1] for runs in question.region], data.store)
+            reads_data = not all(share.summary for share in shares)
+            weights = _weights(snapshot, question.region, reads_data) if query.weighted else None
+            snapshot.advise(question.region, statistic, fields)
             steps = (
                 step
                 for region, summary in shares
@@ -145,20 +231,18 @@ class Stats:
                 )
             )
             totals = Totals(question.shape, fields)
-            add_up(totals, steps, max(thread_count(), 1 if data.store.has_files else 4))
-            result = finish(totals.result(), statistic, weighted, decoding)
+            add_up(totals, steps, _workers(data))
+            result = finish(totals.result(), statistic, query.weighted, decoding)
             return question.arrange(result), stale_shards
 
         return self._consistently(compute, stacklevel=4)
 
     def _plan(self, snapshot: Snapshot, region: Region, fields: Fields) -> tuple[list[Share], int]:
-        data, summaries = snapshot.data, snapshot.summaries
-        usable = [s for s in summaries if not any(region[axis].kept for axis in s.axes)]
-        usable = [summary for summary in usable if summary.offers(fields)]
-        if is_empty(region) or not usable:
+        data, summaries = snapshot.data, usable(region, snapshot.summaries, fields)
+        if is_empty(region) or not summaries:
             return plan(region, [], fields, data), 0
         fresh, stale, stale_shards = snapshot.currency(region, self._check)
-        shares = [share for part in fresh for share in plan(part, usable, fields, data)]
+        shares = [share for part in fresh for share in plan(part, summaries, fields, data)]
         return shares + [Share(part) for part in stale], stale_shards
 
     def _consistently(self, compute: Callable[[Snapshot], tuple[T, int]], stacklevel: int) -> T:
@@ -184,18 +268,45 @@ class Stats:
         raise StoreError(f"{snapshot.store} was updated during each of {_ATTEMPTS} queries.")
 
     def _current(self) -> Snapshot:
-        return self._renew() if self._check else self._snapshot
+        is_new, self._is_new = self._is_new, False
+        return self._renew() if self._check and not is_new else self._snapshot
 
     def _renew(self) -> Snapshot:
         snapshot = self._snapshot = self._snapshot.renewed()
         return snapshot
 
 
-def _ask(snapshot: Snapshot, sel: Any, axis: Axes, bins: Bins) -> Question:
-    data = snapshot.data
-    return ask(sel, axis, bins, data.geometry.shape, data.metadata.dimension_names)
+def _scan_regions(
+    snapshot: Snapshot,
+    statistic: Statistic,
+    weighted: bool,
+    question: Question,
+    regions: Footprints,
+) -> Any:
+    data, decoding, first = snapshot.data, snapshot.decoding, regions.axes[0]
+    fields = fields_for(statistic, True, decoding)
+    weights = _weights(snapshot, question.region, reads_data=True) if weighted else None
+    totals = Totals(
+        (*question.shape[:first], len(regions.each), *question.shape[first + 1 :]), fields
+    )
+    steps = RegionScan(data, question.region, regions).steps(decoding, weights, fields)
+    add_up(totals, steps, _workers(data))
+    results = np.split(finish(totals.result(), statistic, True, decoding), len(regions.each), first)
+    arranged = list(map(question.arrange, results))
+    return arranged[0] if regions.names is None else np.stack(arranged)
 
 
-def snapshot_of(stats: Stats) -> Snapshot:
-    """For the layers above this one."""
-    return stats._snapshot
+def _weights(snapshot: Snapshot, region: Region, reads_data: bool) -> Weights:
+    weights = snapshot.weights(for_data=reads_data)
+    if not is_empty(region):
+        weights.check_reach([runs.stops[-1] for runs in region], snapshot.data.store)
+    return weights
+
+
+def _workers(data: StoredArray) -> int:
+    return max(thread_count(), 1 if data.store.has_files else 4)
+
+
+def shape_of(stats: Stats) -> Shape:
+    """Of the array, as it was last seen. For the layers above this one."""
+    return stats._snapshot.data.geometry.shape

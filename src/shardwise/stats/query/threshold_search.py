@@ -11,15 +11,14 @@ from numpy.typing import NDArray
 from shardwise.format.geometry import Shape
 from shardwise.format.selection import Indices
 from shardwise.kernel import thread_count
-from shardwise.stats.build.summarise_blocks import cells_of
-from shardwise.stats.format.manifest import lowest
 from shardwise.stats.query.node_tree import Tree
 from shardwise.stats.query.scan import raw_pieces
 from shardwise.stats.query.snapshot import Currency, Snapshot
-from shardwise.stats.regions import (
+from shardwise.stats.runs import (
     Piece,
     Region,
     boxes_of,
+    cells_of,
     clip,
     is_empty,
     listed,
@@ -58,6 +57,7 @@ def search(snapshot: Snapshot, currency: Currency, bounds: Bounds) -> tuple[Indi
         found.append(np.stack([listed(p.cells)[at] for p, at in zip(piece, hits, strict=True)]))
 
     trees = [s for s in snapshot.summaries if isinstance(s, Tree) and s.offers(bounds.fields)]
+    trees = [tree for tree in trees if not tree.over.rim]
     possible = (part for region in currency.fresh for part in _possible(region, trees, bounds))
     regions = itertools.filterfalse(is_empty, itertools.chain(possible, currency.stale))
     run_all(visit, (piece for r in regions for piece in raw_pieces(data, r)), thread_count())
@@ -87,10 +87,10 @@ def _possible(region: Region, trees: Sequence[Tree], bounds: Bounds) -> Iterator
 def _admitted_chunks(
     tree: Tree, cells: list[Indices], chunks: Shape, bounds: Bounds
 ) -> NDArray[np.bool_]:
-    level = lowest(tree.axes)
-    sizes = tree.group.manifest.node_size(level)
-    nodes = [np.unique(along // n) for along, n in zip(cells, sizes, strict=True)]
-    part = tree.group.read_nodes(level, list(nodes), bounds.fields)
+    blocks = tree.over.along
+    holders = [blocks[a].holding(along) if a in blocks else along for a, along in enumerate(cells)]
+    nodes = list(map(np.unique, holders))
+    part = tree.group.read_nodes(tree.over.lowest, list(nodes), bounds.fields)
     dtype = tree.group.manifest.decoding.result_dtype
     # NumPy compares a Python number with floats in their own type, and with integers exactly.
     if dtype.kind == "f":
@@ -101,11 +101,9 @@ def _admitted_chunks(
     admitted: NDArray[np.bool_] = bounds.admit(part.get("max"), part.get("min"))
     for axis, along in enumerate(cells):
         # Cells that begin a node or a chunk stand for those that follow them.
-        begins = np.diff(along // sizes[axis], prepend=-1) | np.diff(
-            along // chunks[axis], prepend=-1
-        )
+        begins = np.diff(holders[axis], prepend=-1) | np.diff(along // chunks[axis], prepend=-1)
         firsts = along[begins != 0]
-        admitted = admitted.take(nodes[axis].searchsorted(firsts // sizes[axis]), axis)
+        admitted = admitted.take(nodes[axis].searchsorted(holders[axis][begins != 0]), axis)
         starts = np.flatnonzero(np.diff(firsts // chunks[axis], prepend=-1))
         admitted = np.logical_or.reduceat(admitted, starts, axis)
     return admitted

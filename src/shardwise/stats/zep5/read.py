@@ -20,7 +20,7 @@ from shardwise.format.geometry import Shape, ceil_div
 from shardwise.format.metadata import parse_array
 from shardwise.format.selection import Indices
 from shardwise.nodes.documents import read_node
-from shardwise.stats.format.manifest import AxisSet
+from shardwise.stats.format.blocks import AxisSet
 from shardwise.stats.query.scan import Step
 from shardwise.stats.query.snapshot import Currency, Snapshot
 from shardwise.stats.reductions import (
@@ -33,7 +33,16 @@ from shardwise.stats.reductions import (
     merge_groups,
     parse_weights,
 )
-from shardwise.stats.regions import AxisIndex, Piece, Region, Runs, piece_shape, pieces, read_outer
+from shardwise.stats.runs import (
+    AxisIndex,
+    Piece,
+    Region,
+    Runs,
+    listed,
+    piece_shape,
+    pieces,
+    read_outer,
+)
 from shardwise.stores.base import Store
 
 SUFFIX = "_accumulation_group"
@@ -130,12 +139,15 @@ class Accumulation:
         stops = np.where(runs.stops == length, reach, runs.stops // step * step)
         return -(-runs.starts // step) * step, stops
 
-    def nbytes(self, region: Region, fields: Fields) -> int:
+    def count_sums(self, region: Region) -> int:
         counts = (
             2 * len(runs.starts) if axis in self.axes else runs.size
             for axis, runs in enumerate(region)
         )
-        return 8 * len(fields) * math.prod(counts)
+        return math.prod(counts)
+
+    def nbytes(self, region: Region, fields: Fields) -> int:
+        return 8 * len(fields) * self.count_sums(region)
 
     def steps(self, region: Region, fields: Fields) -> Iterator[Step]:
         # With one cell along each accumulated axis, the pieces only cut the other axes.
@@ -165,6 +177,8 @@ class Accumulation:
     def _subtract(self, piece: Piece, ranges: dict[int, Runs], fields: Fields) -> Partial:
         cells = [part.cells for part in piece]
         sums = {name: self.arrays[name].between(cells, ranges) for name in fields}
+        for axis in ranges:  # Into the order of their groups.
+            sums = {name: values.take(listed(cells[axis]), axis) for name, values in sums.items()}
         return merge_groups(sums, [part.edges for part in piece])
 
 

@@ -15,12 +15,12 @@ from shardwise.format.metadata import new_array
 from shardwise.jobs.runner import Job
 from shardwise.jobs.target import Target
 from shardwise.nodes.documents import find_node
-from shardwise.stats.format.manifest import AxisSet, lowest
+from shardwise.stats.format.blocks import AxisSet
 from shardwise.stats.format.stats_group import StatsGroup, name_of
 from shardwise.stats.query.node_tree import Tree
 from shardwise.stats.query.scan import add_up
 from shardwise.stats.reductions import PLAIN, WEIGHTED, Totals
-from shardwise.stats.regions import Runs
+from shardwise.stats.runs import Runs
 from shardwise.stats.zep5 import read as zep5
 from shardwise.stores.base import Store
 
@@ -52,8 +52,8 @@ def write_accumulations(data: StoredArray, group: StatsGroup, memory: int) -> No
     listing: dict[Any, Any] = {}
     arrays = {}
     with target.claim():
-        for axes in group.manifest.sets:
-            branch = listing
+        for over in group.manifest.sets:
+            axes, branch = over.axes, listing
             for axis in axes:
                 branch = branch.setdefault(names[axis], {})
             fields = {zep5.UNWEIGHTED_SUMS: PLAIN.total, zep5.WEIGHTS: PLAIN.mass}
@@ -62,16 +62,14 @@ def write_accumulations(data: StoredArray, group: StatsGroup, memory: int) -> No
             for key, field in fields.items():
                 branch[key] = name = f"{field}_over_{'_'.join(map(str, axes))}"
                 store = target.work.child(name)
-                arrays[name] = _write_sums(data, Tree(group, axes), field, store, memory)
+                arrays[name] = _write_sums(data, Tree(group, over), field, store, memory)
         target.publish(arrays | {"": group_document({zep5.KEY: listing})})
 
 
 def _write_sums(data: StoredArray, tree: Tree, field: str, store: Store, memory: int) -> Document:
     manifest, shards = tree.group.manifest, data.geometry.shards
-    steps = [
-        math.lcm(size, shards[axis]) if axis in tree.axes else 0
-        for axis, size in enumerate(manifest.block)
-    ]
+    sizes = [tree.over.along[a].size if a in tree.axes else 1 for a in range(len(shards))]
+    steps = [math.lcm(n, shards[axis]) if axis in tree.axes else 0 for axis, n in enumerate(sizes)]
     shape = tuple(n // (step or 1) for n, step in zip(manifest.shape, steps, strict=True))
     names = data.metadata.dimension_names or ()
     attributes = {
@@ -85,7 +83,7 @@ def _write_sums(data: StoredArray, tree: Tree, field: str, store: Store, memory:
     metadata = new_array(shape, np.dtype(float), *layout, "auto", 0, distinct, attributes)
     target = StoredArray(store, metadata)
     for box in split_box(whole_box(shape), target.geometry.shards):
-        blocks = [step // size for step, size in zip(steps, manifest.block, strict=True)]
+        blocks = [step // size for step, size in zip(steps, sizes, strict=True)]
         write(target, box_request(box), _running_sums(tree, field, box, blocks))
     return metadata.document
 
@@ -115,7 +113,7 @@ def _running_sums(tree: Tree, field: str, box: Box, blocks_per_step: list[int]) 
         for part, count in zip(box, blocks_per_step, strict=True)
     )
     totals = Totals(box_shape(box), [field])
-    add_up(totals, tree.node_steps(lowest(tree.axes), leaves, [field]), workers=1)
+    add_up(totals, tree.node_steps(tree.over.lowest, leaves, [field]), workers=1)
     sums = totals.result()[field]
     for axis in tree.axes:
         sums = sums.cumsum(axis)

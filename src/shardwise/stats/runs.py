@@ -13,10 +13,12 @@ from shardwise.engine.read import read
 from shardwise.engine.requests import box_request, selection_request
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.cached import cached_property
-from shardwise.format.geometry import Box, Shape
+from shardwise.format.geometry import Box, Shape, ceil_div, intersect
 from shardwise.format.selection import Indices, select
 
 AxisIndex = slice | Indices
+
+_THICK = 16
 
 
 class Part(NamedTuple):
@@ -29,7 +31,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Runs:
-    """Ranges of cells, in rising order and apart. Their places never fall.
+    """Ranges of cells, in rising order and without overlap.
 
     All cells of a run merge into its place or, on an axis that is `kept`, follow on from it.
     """
@@ -53,6 +55,11 @@ class Runs:
             return cls.of([span.start], [span.stop], [0], True)
         starts = np.arange(span.start, span.stop, size)
         return cls(starts, np.minimum(starts + size, span.stop), np.arange(len(starts)), False)
+
+    @classmethod
+    def between(cls, edges: Indices) -> "Runs":
+        """The ranges between edges, each of which merges into a place of its own."""
+        return cls(edges[:-1], edges[1:], np.arange(len(edges) - 1), False)
 
     @cached_property
     def size(self) -> int:
@@ -88,18 +95,18 @@ class Runs:
         return firsts, ends
 
     def part(self) -> Part:
-        cells = _index(self.starts, self.stops)
-        lengths = self.stops - self.starts
+        starts, stops, places = self.starts, self.stops, self.places
         if self.kept:
-            return Part(cells, None, _index(self.places, self.places + lengths))
-        if len(lengths) == 1:
-            place = int(self.places[0])
-            return Part(cells, np.array([0, lengths[0]]), slice(place, place + 1))
-        lasts = np.concatenate([self.places[1:] != self.places[:-1], [True]])
-        places = self.places[lasts]
-        return Part(
-            cells, np.concatenate([[0], lengths.cumsum()[lasts]]), _index(places, places + 1)
-        )
+            return Part(_index(starts, stops), None, _index(places, places + stops - starts))
+        if len(places) == 1:
+            edges = np.array([0, stops[0] - starts[0]])
+            return Part(_index(starts, stops), edges, _index(places, places + 1))
+        if (places[1:] < places[:-1]).any():  # Cells are read so that each group lies together.
+            order = places.argsort(kind="stable")
+            starts, stops, places = starts[order], stops[order], places[order]
+        lasts = np.concatenate([places[1:] != places[:-1], [True]])
+        edges = np.concatenate([[0], (stops - starts).cumsum()[lasts]])
+        return Part(_index(starts, stops), edges, _index(places[lasts], places[lasts] + 1))
 
 
 Region = tuple[Runs, ...]
@@ -156,12 +163,21 @@ def count_chunks(region: Region, chunks: Shape) -> int:
     return math.prod(map(Runs.count_touched, region, chunks))
 
 
-def piece_shape(region: Region, chunks: Shape, cells: int) -> Shape:
-    """Whole chunks, at least one, that hold about `cells` of the region. Last axes fill first."""
-    count, shape = max(1, cells // math.prod(chunks)), list(chunks)
+def piece_shape(region: Region, chunks: Shape, cells: int, most: int = 0) -> Shape:
+    """Whole chunks, at least one, that hold about `cells` of the region. Last axes fill first.
+
+    Before that, a piece grows up to `most` cells along the merging axes on which it is thin.
+    Its sums would otherwise be larger than its cells.
+    """
+    units = list(chunks)
+    for axis, runs in enumerate(region):
+        thin = 0 if runs.kept else min(_THICK, runs.size)
+        while units[axis] < thin and 2 * math.prod(units) <= most:
+            units[axis] *= 2
+    count, shape = max(1, cells // math.prod(units)), list(units)
     for axis in reversed(range(len(region))):
-        touched = region[axis].count_touched(chunks[axis])
-        shape[axis] *= count if count < touched else int(region[axis].stops[-1]) // chunks[axis] + 1
+        touched = region[axis].count_touched(units[axis])
+        shape[axis] *= count if count < touched else int(region[axis].stops[-1]) // units[axis] + 1
         count = max(1, count // touched)
     return tuple(shape)
 
@@ -186,3 +202,22 @@ def boxes_of(mask: NDArray[np.bool_]) -> Iterator[Box]:
     changes = np.flatnonzero((rows[1:] != rows[:-1]).any(axis=1)) + 1
     for start, stop in itertools.pairwise([0, *changes.tolist(), len(mask)]):
         yield from ((slice(start, stop), *rest) for rest in boxes_of(mask[start]))
+
+
+def blocks_of(box: Box, size: Shape) -> Box:
+    """In a grid of equal blocks, those that hold a cell of the box."""
+    spans = zip(box, size, strict=True)
+    return tuple(slice(part.start // n, ceil_div(part.stop, n)) for part, n in spans)
+
+
+def cells_of(blocks: Box, size: Shape) -> Box:
+    return tuple(slice(p.start * n, p.stop * n) for p, n in zip(blocks, size, strict=True))
+
+
+def cells_where(mask: NDArray[np.bool_], box: Box, size: Shape) -> Iterator[Box]:
+    """The parts of a box in the true blocks of `mask`, which has one for each that it touches."""
+    blocks = blocks_of(box, size)
+    for found in boxes_of(mask):
+        spans = zip(found, blocks, strict=True)
+        among = tuple(slice(b.start + p.start, b.start + p.stop) for p, b in spans)
+        yield intersect(box, cells_of(among, size))
