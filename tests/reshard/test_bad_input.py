@@ -161,8 +161,8 @@ def test_nothing_is_deleted_for_a_shard_that_may_be_wrong(fault, path, monkeypat
     chunks = {key: data for key, data in tree(write_old(path)).items() if key[0] != "."}
     write_shards = Pass.write_shards
 
-    def write_badly(copy, box, shards):
-        write_shards(copy, box, shards)
+    def write_badly(*arguments):
+        write_shards(*arguments)
         if fault == "does not read back":
             (path / "c/0/0").unlink(missing_ok=True)
         else:

@@ -29,8 +29,12 @@ from support.resharding import (
 )
 
 import shardwise as sw
+from shardwise.jobs.cluster import Permit
+from shardwise.jobs.shard_log import ShardLog
+from shardwise.stores.base import Access
 from shardwise.stores.local.store import LocalStore
 from shardwise.tools.reshard import metadata
+from shardwise.tools.reshard.rewrite import Rewrite
 from shardwise.tools.reshard.run import Resharding
 
 pytestmark = [FORKING, pytest.mark.filterwarnings("ignore:Consolidated metadata")]
@@ -156,6 +160,18 @@ def test_what_a_deletion_relies_on_is_synced_before_it(path, monkeypatch):
     assert len(deleted) == 8
 
 
+@pytest.mark.parametrize("layout", [SETTINGS, {"chunks": "keep", "compressors": "keep"}], ids=str)
+def test_a_task_that_outlives_its_run_stores_nothing(layout, path, monkeypatch):
+    """On a cluster it may go on after the next run has deleted its sources."""
+    tasks, run, permit = [], Rewrite.run, Permit(LocalStore(str(path), Access()), "withdrawn")
+    monkeypatch.setattr(Rewrite, "run", lambda *task: tasks.append(task) or run(*task))
+    sw.reshard(write_old(path), **layout)
+    for rewrite, number, _ in tasks:
+        with pytest.raises(sw.ShardwiseError, match="does not see the job"):
+            run(rewrite, number, ShardLog({}, {}, permit.check))
+    assert_everyone_reads(path, VALUES)
+
+
 @pytest.mark.parametrize("before_any_change", [True, False])
 def test_what_is_written_while_the_data_opens_stays(before_any_change, path, monkeypatch):
     def fail(*_):
@@ -182,6 +198,7 @@ def test_what_is_written_while_the_data_opens_stays(before_any_change, path, mon
 def test_one_array_needs_room_for_few_shards(chunks, shards, path, monkeypatch, sized):
     """The use of the disk peaks before a deletion, so it is measured before each wave's."""
     shape = sized((4, 1024, 4096), (32, 8192, 8192))
+    chunks, shards = (np.multiply(n, sized(1, (1, 4, 4))).tolist() for n in (chunks, shards))
     plane = np.random.default_rng(0).integers(0, 1 << 16, shape[1:], "u2")
     sw.create_array(
         path, data=np.broadcast_to(plane, shape), chunks=chunks, shards=None, compressors=None
@@ -193,18 +210,16 @@ def test_one_array_needs_room_for_few_shards(chunks, shards, path, monkeypatch, 
 
     def measure(work, files):
         planned.append(work.needed)
-        if len(planned) % sized(1, 8) == 0:
-            uses.append(used())
+        uses.append(used())
         delete(work, files)
 
     before = used()
     monkeypatch.setattr(Resharding, "_delete", measure)
-    monkeypatch.setattr(LocalStore, "concurrency", 1)
     monkeypatch.setattr("shardwise.tools.reshard.run._MAX_WIDTH", 4)
     new = sw.reshard(path, chunks=(1, 256, 256), shards=shards, compressors="crc32c")
     extra = max(uses) - before
     print(f"{before:,} bytes took {extra:,} more; the plan said {planned[0]:,.0f}")
-    assert 0 < extra <= planned[0] < before / 3
+    assert 0 < extra <= planned[0] < before / sized(3, 20)
     assert_array_equal(new[-1], plane)
 
 

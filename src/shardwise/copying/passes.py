@@ -71,22 +71,25 @@ class Pass:
             block_box(unravel(number, grid_shape(shape, task)), task), whole_box(shape)
         )
 
-    def write_shards(self, box: Box, shards: Iterable[int]) -> None:
-        """Some shards of the task that owns `box`."""
+    def write_shards(
+        self, box: Box, shards: Iterable[int], check: Callable[[], None] = lambda: None
+    ) -> None:
+        """Some shards of the task that owns `box`. `check` is as for `copy_shard`."""
         geometry, task, block = self.target.geometry, self.task, self.hop.block
         values = None
         _keep_freed_buffers()
         for shard in shards:
             if self.occupancy and self.copies_bytes:
                 nbytes = math.prod(block) * self.target.metadata.dtype.itemsize
-                repack_shard(self.occupancy, self.target, shard, nbytes)
+                repack_shard(self.occupancy, self.target, shard, nbytes, check)
             elif task == geometry.shards:
                 held = self.occupancy
                 blocks = held.blocks(box, geometry.shape, block) if held else block
-                copy_shard(self.target, shard, self.read, blocks, Cover.ALL)
+                copy_shard(self.target, shard, self.read, blocks, Cover.ALL, check)
             else:
                 values = self.read(box) if values is None else values
-                copy_shard(self.target, shard, _parts_of(values, box), geometry.shards, Cover.ALL)
+                parts = _parts_of(values, box)
+                copy_shard(self.target, shard, parts, geometry.shards, Cover.ALL, check)
 
     def read(self, box: Box) -> Any:
         source = stored_behind(self.cells)

@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -22,8 +22,14 @@ from shardwise.format.selection import Indices
 from shardwise.kernel import crc32c
 
 
-def repack_shard(occupancy: Occupancy, target: StoredArray, number: int, batch_bytes: int) -> None:
-    """About `batch_bytes`, or one chunk, are in memory at a time."""
+def repack_shard(
+    occupancy: Occupancy,
+    target: StoredArray,
+    number: int,
+    batch_bytes: int,
+    check: Callable[[], None],
+) -> None:
+    """About `batch_bytes`, or one chunk, are held at a time. `check` is as for `copy_shard`."""
     source, geometry = occupancy.source, target.geometry
 
     def produce(_: Shard | None) -> Iterator[Encoded]:
@@ -33,6 +39,7 @@ def repack_shard(occupancy: Occupancy, target: StoredArray, number: int, batch_b
             coords = _coordinates(source.geometry, batch.keys)
             slots = coords % geometry.chunks_per_shard @ geometry.slot_keys
             yield Encoded(slots, batch.lengths, [batch.data])
+        check()
 
     commit_shard(target, number, produce, Cover.ALL)
 

@@ -21,10 +21,12 @@ def copy_shard(
     read_box: Callable[[Box], Any],
     block: Shape | list[Box],
     cover: Cover,
+    check: Callable[[], None] = lambda: None,
 ) -> None:
     """One block is in memory at a time.
 
     `block` is a multiple of the target's chunks, or lists the only blocks that hold anything.
+    `check` runs once all is read, and keeps the shard from being stored if it raises.
     """
     whole = target.geometry.shard_box(number)
 
@@ -33,6 +35,7 @@ def copy_shard(
             batches = encode_box(target, box, read_box(box), old)
             is_large = math.prod(box_shape(box)) * target.metadata.dtype.itemsize > _LARGE_BYTES
             yield from map(_detached, batches) if is_large else batches
+        check()
 
     commit_shard(target, number, produce, cover)
 

@@ -14,7 +14,7 @@ from shardwise.nodes.documents import JOURNAL_KEY, find_node, publish_node, with
 from shardwise.nodes.walk import CHUNK_NAME
 from shardwise.stores.local.folders import tree_below
 from shardwise.stores.local.store import LocalStore
-from shardwise.stores.strays import is_temporary
+from shardwise.stores.strays import is_deleted, is_temporary
 from shardwise.threads import map_all, run_all
 from shardwise.tools.reshard.record import Plan, name_aside
 
@@ -86,7 +86,7 @@ def tidy(root: LocalStore, plan: Plan) -> None:
         for key, _ in list(tree_below(store.root, store.concurrency, folders)):
             if aside and key.startswith(aside) and is_temporary(key):
                 store.unlink(key)
-            elif aside and key.startswith(aside):
+            elif aside and key.startswith(aside) and not is_deleted(key):
                 store.rename(key, f"c/{key.removeprefix(aside)}")
         for key in sorted(folders, reverse=True):
             if CHUNK_NAME.fullmatch(top := key.partition("/")[0]) or f"{top}/" == aside:

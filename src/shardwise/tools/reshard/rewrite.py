@@ -1,7 +1,6 @@
 """One array on its way from its old files to new shards."""
 
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -66,7 +65,8 @@ class Rewrite:
             Occupancy(self.old, self.files, (1,) * len(box)).shards_in(box) if box else self.files
         )
         try:
-            copy.write_shards(box, _permitted(left, log))
+            # A cluster's task may outlive its run, and then reads files that the next one deletes.
+            copy.write_shards(box, left, log.check)
             for shard in left:
                 _drop_from_cache(copy.target, shard)
             for part in [box] if left == shards else map(geometry.shard_box, left):
@@ -106,12 +106,6 @@ class Rewrite:
                 f"{store}/{keys[differs.argmax()]} was changed or deleted while it was copied. "
                 "Stop every program that has this data open."
             )
-
-
-def _permitted(shards: list[int], log: ShardLog) -> Iterator[int]:
-    for shard in shards:
-        log.check()
-        yield shard
 
 
 def _drop_from_cache(array: StoredArray, shard: int) -> None:

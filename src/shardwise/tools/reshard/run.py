@@ -27,8 +27,9 @@ from shardwise.jobs.runner import Job, progress_bar
 from shardwise.jobs.shard_log import Ranges, ShardLog
 from shardwise.kernel import thread_count
 from shardwise.ome.downsample import Coarsened
+from shardwise.stores.base import Store
 from shardwise.stores.local.store import LocalStore
-from shardwise.stores.strays import is_temporary
+from shardwise.stores.strays import LOCK_SUFFIX, is_temporary
 from shardwise.text import counted, format_size
 from shardwise.threads import map_all, run_all
 from shardwise.tools.reshard import metadata
@@ -68,6 +69,7 @@ class Resharding:
         self._is_resumed, self._linking = listings is None, linking
         self._spent: list[tuple[LocalStore, str]] = []  # Files that a stopped run left.
         self._spent_bytes: list[int] = []
+        self._locked: list[tuple[Store, str]] = []  # Shards whose lock files it left.
         paths = [] if plan.stage == "publishing" else list(plan.rewritten)
         if listings is None:
             listings = dict(zip(paths, map_all(self._relist, paths, root.concurrency), strict=True))
@@ -115,6 +117,8 @@ class Resharding:
             self._enter("copying", journal)
             self._follow_moved_files()
         if plan.stage == "copying":
+            for store, key in self._locked:  # This waits for a task that has outlived its run.
+                store.update(key, lambda _: None)
             self._delete(self._spent)
             self._copy(journal)
             self._add_levels(journal)
@@ -151,7 +155,11 @@ class Resharding:
             self._note_spent(new, found, ~within_edges(found.shards, verified))
             temporary = (k for k in found.others if is_temporary(k) and k.startswith(("c/", "c.")))
             for key, entry in ((key, new.store.stat(key)) for key in temporary):
-                self._spent.append((self.root.child(path), key))
+                shard = new.metadata.shard_number(shard_key := key.removesuffix(LOCK_SUFFIX))
+                if shard is None:
+                    self._spent.append((self.root.child(path), key))
+                else:
+                    self._locked.append((new.store, shard_key))
                 self._spent_bytes.append(entry.size if entry else 0)
         shards, sizes, stamps = (column[~is_spent] for column in listing[:3])
         return Listing(shards, sizes, stamps, [])
