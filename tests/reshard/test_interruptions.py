@@ -30,12 +30,14 @@ from support.resharding import (
 
 import shardwise as sw
 from shardwise.jobs.cluster import Permit
+from shardwise.jobs.runner import Job
 from shardwise.jobs.shard_log import ShardLog
 from shardwise.stores.base import Access
 from shardwise.stores.local.store import LocalStore
 from shardwise.tools.reshard import metadata
 from shardwise.tools.reshard.rewrite import Rewrite
 from shardwise.tools.reshard.run import Resharding
+from shardwise.tools.reshard.waves import Schedule
 
 pytestmark = [FORKING, pytest.mark.filterwarnings("ignore:Consolidated metadata")]
 
@@ -153,6 +155,7 @@ def test_what_a_deletion_relies_on_is_synced_before_it(path, monkeypatch):
             unsynced.add(str(path))
 
     monkeypatch.setattr("shardwise.jobs.journal.Journal._keep_saving", lambda _: None)
+    monkeypatch.setattr(Schedule, "overlaps", property(lambda s: False, lambda *_: None), False)
     for name, spy in [("fsync", on_fsync), ("replace", on_replace), ("unlink", on_unlink)]:
         monkeypatch.setattr(os, name, spy)
     with one_task_a_wave():
@@ -191,36 +194,44 @@ def test_what_is_written_while_the_data_opens_stays(before_any_change, path, mon
 
 
 @pytest.mark.parametrize(
-    ("chunks", "shards"),
-    [((1, 256, 256), (1, 1024, 1024)), ((4, 256, 256), (1, 256, 512))],
-    ids=["gathering", "splitting"],
+    ("chunks", "shards", "free_shards"),
+    [
+        ((1, 256, 256), (1, 512, 1024), 10**4),
+        ((1, 256, 256), (1, 512, 1024), 2),
+        ((4, 256, 256), (1, 256, 512), 10**4),
+    ],
+    ids=["gathering", "gathering on a full disk", "splitting"],
 )
-def test_one_array_needs_room_for_few_shards(chunks, shards, path, monkeypatch, sized):
-    """The use of the disk peaks before a deletion, so it is measured before each wave's."""
+def test_one_array_needs_room_for_few_shards(chunks, shards, free_shards, path, monkeypatch, sized):
+    """The use of the disk is measured at the end of each wave, where it peaks."""
     shape = sized((4, 1024, 4096), (32, 8192, 8192))
     chunks, shards = (np.multiply(n, sized(1, (1, 4, 4))).tolist() for n in (chunks, shards))
     plane = np.random.default_rng(0).integers(0, 1 << 16, shape[1:], "u2")
-    sw.create_array(
-        path, data=np.broadcast_to(plane, shape), chunks=chunks, shards=None, compressors=None
-    )
-    uses, planned, delete = [], [], Resharding._delete
+    old = {"chunks": chunks, "shards": None, "compressors": None, "fsync": False}
+    sw.create_array(path, data=np.broadcast_to(plane, shape), **old)
+    uses, planned, check_room, run = [], [], Resharding.check_room, Job.run
 
     def used():
-        return sum(512 * file.stat().st_blocks for file in path.rglob("*"))
+        total = 0
+        for file in path.rglob("*"):
+            with suppress(FileNotFoundError):
+                total += 512 * file.stat().st_blocks
+        return total
 
-    def measure(work, files):
-        planned.append(work.needed)
-        uses.append(used())
-        delete(work, files)
-
-    before = used()
-    monkeypatch.setattr(Resharding, "_delete", measure)
+    before, free = used(), int(free_shards * 2 * np.prod(shards))
+    usage = shutil.disk_usage(path)._replace(free=free)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr(
+        Resharding, "check_room", lambda r: check_room(r) or planned.append(r.needed)
+    )
+    monkeypatch.setattr(Job, "run", lambda *given: run(*given) or uses.append(used()))
     monkeypatch.setattr("shardwise.tools.reshard.run._MAX_WIDTH", 4)
     new = sw.reshard(path, chunks=(1, 256, 256), shards=shards, compressors="crc32c")
     extra = max(uses) - before
     print(f"{before:,} bytes took {extra:,} more; the plan said {planned[0]:,.0f}")
-    assert 0 < extra <= planned[0] < before / sized(3, 20)
+    assert 0 < extra <= planned[0] <= min(free, before / sized(3, 20))
     assert_array_equal(new[-1], plane)
+    shutil.rmtree(path)
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])

@@ -9,6 +9,7 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -25,7 +26,6 @@ from shardwise.format.selection import Indices
 from shardwise.jobs.journal import Journal
 from shardwise.jobs.runner import Job, progress_bar
 from shardwise.jobs.shard_log import Ranges, ShardLog
-from shardwise.kernel import thread_count
 from shardwise.ome.downsample import Coarsened
 from shardwise.stores.base import Store
 from shardwise.stores.local.store import LocalStore
@@ -48,6 +48,8 @@ from shardwise.tools.reshard.waves import BLOCK_BYTES, Course, Schedule, Share, 
 LOST_SUFFIX = ".lost"
 
 _MAX_WIDTH = 16
+# Even on a local disk, deleting mostly waits.
+_DELETE_WORKERS = 16
 # Each wave stores the journal, so it writes many times as much as that holds.
 _WAVE_BYTES_PER_NODE = 32 << 10
 
@@ -212,21 +214,23 @@ class Resharding:
         return Schedule(self._courses, width, _WAVE_BYTES_PER_NODE * len(self.plan.new), room)
 
     def _copy(self, journal: Journal) -> None:
-        with progress_bar("Resharding", self._schedule.count, self._job.progress) as advance:
-            for wave in self._schedule:
+        schedule = self._schedule
+        bar = progress_bar("Resharding", schedule.count, self._job.progress)
+        with bar as advance, ThreadPoolExecutor(1, "shardwise") as background:
+            deletion = background.submit(self._delete, [])
+            for wave in schedule:
                 tasks = [(share.rewrite, n) for share in wave for n in share.tasks.tolist()]
                 workers = min(share.rewrite.workers for share in wave)
                 self._job.run(journal, functools.partial(_run_task, tasks), len(tasks), workers)
-                self._release(wave, journal)
+                deletion.result()
+                deletion = background.submit(self._delete, _release(wave, journal))
+                if not schedule.overlaps:
+                    deletion.result()
                 advance(len(tasks))
-
-    def _release(self, wave: list[Share], journal: Journal) -> None:
-        journal.log.merge({replaced_name(s.rewrite.path): to_edges(s.replaced) for s in wave})
-        journal.save()
-        self._delete([file for s in wave for file in _files_of(s.rewrite.old, s.replaced)])
+            deletion.result()
 
     def _delete(self, files: list[tuple[LocalStore, str]]) -> None:
-        workers = max(self.root.concurrency, thread_count())
+        workers = max(self.root.concurrency, _DELETE_WORKERS)
         run_all(lambda file: file[0].unlink(file[1]), files, workers)
 
     def _add_levels(self, journal: Journal) -> None:
@@ -235,6 +239,13 @@ class Resharding:
             ready = [path for path in waiting if self.plan.derived[path]["parent"] not in waiting]
             fills = {verified_name(path): waiting.pop(path) for path in ready}
             run_fills(fills, job, journal, "Coarsening labels")
+
+
+def _release(wave: list[Share], journal: Journal) -> list[tuple[LocalStore, str]]:
+    """Record that a finished wave has replaced old files, which may then be deleted."""
+    journal.log.merge({replaced_name(s.rewrite.path): to_edges(s.replaced) for s in wave})
+    journal.save()
+    return [file for share in wave for file in _files_of(share.rewrite.old, share.replaced)]
 
 
 def _run_task(tasks: Sequence[tuple[Rewrite, int]], number: int, log: ShardLog) -> None:

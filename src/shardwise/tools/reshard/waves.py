@@ -87,18 +87,18 @@ class Schedule:
         freed = np.concatenate([[0.0], *(course.freed for course in courses)]).cumsum()
         largest = max((float(c.written.mean()) for c in courses if len(c.tasks)), default=0)
         self.count, limit = len(written) - 1, max(least, (width + 0.5) * largest)
-        self.growth = float(written[-1] - freed[-1])
+        # Whether a wave's old files are deleted while the next wave is written.
+        self.overlaps = True
         while True:
-            self._cuts = [0]
-            while (at := self._cuts[-1]) < self.count:
-                self._cuts.append(
-                    max(at + 1, written.searchsorted(written[at] + limit, "right") - 1)
-                )
-            before, waves = (written - freed)[self._cuts[:-1]], np.diff(written[self._cuts])
+            self._cuts = cuts = [0]
+            while (at := cuts[-1]) < self.count:
+                cuts.append(max(at + 1, written.searchsorted(written[at] + limit, "right") - 1))
+            deleted = [0, *cuts][: len(cuts) - 1] if self.overlaps else cuts[:-1]
+            before, waves = written[cuts[:-1]] - freed[deleted], np.diff(written[cuts])
             self.peak = float((before + _MARGIN * waves).max(initial=0))
-            if self.peak <= room or len(waves) == self.count or limit < 1:
+            if self.peak <= room or (not self.overlaps and len(waves) == self.count) or limit < 1:
                 return
-            limit /= 2
+            limit, self.overlaps = limit if self.overlaps else limit / 2, False
 
     def __iter__(self) -> Iterator[list[Share]]:
         wave: list[Share] = []
