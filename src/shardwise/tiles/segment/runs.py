@@ -48,7 +48,7 @@ def renumbered(kept: Runs, faces: list[Runs]) -> tuple[int, int, list[Runs]]:
 
 def matches(one: Runs, other: Runs, match: float) -> tuple[Indices, Indices]:
     """The pairs of objects, in two labellings of a box, whose intersection over union is above."""
-    stops = np.union1d(one.stops, other.stops)
+    stops = np.sort(np.concatenate([one.stops, other.stops]), kind="stable")  # Some twice.
     lengths = np.diff(stops, prepend=0)
     ours, theirs = (runs.objects[runs.stops.searchsorted(stops)] for runs in (one, other))
     both = (ours > 0) & (theirs > 0)

@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -21,7 +22,7 @@ from shardwise.format.selection import Indices
 from shardwise.jobs.shard_log import ShardLog
 from shardwise.jobs.source import Source
 from shardwise.stores.base import Store
-from shardwise.threads import Background, map_all
+from shardwise.threads import Background, map_all, prefetched
 from shardwise.tiles.model import Model
 from shardwise.tiles.segment.runs import Runs, renumbered
 from shardwise.tiles.tiling import Tile, TileGrid
@@ -30,6 +31,7 @@ FOLDER = ".shardwise-objects"
 
 _PACK_CELLS, _PACK_TILES = 4 << 20, 4096
 _CHECKSUM_BYTES = 8
+_TILES_AHEAD = 2
 
 
 def joined_axes(grid: TileGrid) -> list[int]:
@@ -76,16 +78,19 @@ class Scratch:
             self.store.put(str(pack), parts)
             log.finish(name, [pack], None)
 
-        results = model.results(itertools.chain.from_iterable(map(self.numbers_in, left)))
+        def labelled() -> Iterator[tuple[int, NDArray[Any]]]:
+            ahead, behind = itertools.tee(itertools.chain.from_iterable(map(self.numbers_in, left)))
+            for number, values in zip(behind, model.results(ahead), strict=True):
+                assert values
+                yield number, values[0].copy()  # The function may reuse its memory.
+
+        encoded = prefetched(lambda tile: self._sections(model, *tile), labelled(), _TILES_AHEAD)
         workers = min(4, self.store.concurrency)
         committers = Background(workers, workers + 1)
         try:
             for pack in left:
-                tiles = []
-                for number, values in zip(self.numbers_in(pack), results, strict=False):
-                    assert values
-                    tiles.append(self._sections(model, number, values[0]))
-                    advance(1)
+                tiles = list(itertools.islice(encoded, len(self.numbers_in(pack))))
+                advance(len(tiles))
                 committers.submit(functools.partial(commit, pack, tiles))
             committers.wait()
         finally:
