@@ -51,7 +51,7 @@ def foreground_loader(folder):
 
 
 def blobs():
-    """About 65,000 objects of some 15 pixels across, on a fifth of the image."""
+    """About 35,000 objects of some 20 pixels across, on a fifth of the image."""
     coarse = np.random.default_rng(0).standard_normal((SIDE // 4, SIDE // 4), "f4")
     smooth = ndimage.uniform_filter(
         ndimage.gaussian_filter(coarse, 1.5).repeat(4, 0).repeat(4, 1), 4

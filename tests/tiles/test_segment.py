@@ -258,9 +258,9 @@ def test_bad_input(source, path, tmp_path):
     [(np.negative, "the id -1"), (np.float32, "float32"), (lambda x: x[:, 1:], r"shape \(7, 8\)")],
 )
 def test_a_later_tile_is_checked_too(source, tmp_path, later, message):
-    steps = iter([np.copy, later])
+    steps = iter([np.copy])
     with pytest.raises(sw.ShardwiseError, match=rf"{message} for tile \(0, 1\)"):
-        sw.segment(lambda x: next(steps)(x * 1), source, tmp_path / "ids", **TILES)
+        sw.segment(lambda x: next(steps, later)(x * 1), source, tmp_path / "ids", **TILES)
 
 
 def test_a_million_objects_fit_in_memory(path, tmp_path, sized):

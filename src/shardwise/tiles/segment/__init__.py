@@ -148,9 +148,9 @@ def segment(
     models = open_models(call, found, tile, overlap, 1, skip_empty, job)
     for model in models:
         _check_tiles(model)
-    images = map_all(
-        _Image.of, [(m, _place(m, into, ids)) for m in probed(models, job)], into.store.concurrency
-    )
+    models = probed(models, job)
+    places = {model: _place(model, into, ids) for model in models}
+    images = map_all(lambda model: _Image.of(model, places[model]), models, into.store.concurrency)
     with file.claim() if file else nullcontext():
         return _run(images, into, float(match), file, job)
 
@@ -163,8 +163,7 @@ class _Image:
     scratch: Scratch
 
     @classmethod
-    def of(cls, pair: tuple[Model, Placed]) -> "_Image":
-        model, placed = pair
+    def of(cls, model: Model, placed: Placed) -> "_Image":
         scratch = Scratch(placed.stored.store.child(FOLDER), placed.grid, model.numbers)
         return cls(model, list(map(Source.of_array, model.sources)), placed, scratch)
 
@@ -231,27 +230,22 @@ def _run(
 
 def _first_pass(images: list[_Image], job: Job, journal: Journal) -> None:
     """On one machine a task is an image, and on a cluster enough packs to fill a batch."""
-    if job.scheduler is None:
-        total = sum(len(image.model.numbers) for image in images)
-        with progress_bar("tiles", total, job.progress) as advance:
-            for each in images:
-                each.scratch.fill(
-                    each.model, each.sources, each.scratch.packs, journal.log, advance
-                )
-        return
-    tasks = []
+    is_here, tasks = job.scheduler is None, []
     for image in images:
-        packs, step = (
-            image.scratch.packs,
-            ceil_div(image.model.call.batch_size, image.scratch.pack_rows),
-        )
+        packs, batch = image.scratch.packs, image.model.call.batch_size
+        step = max(1, len(packs)) if is_here else ceil_div(batch, image.scratch.pack_rows)
         tasks += [(image, packs[at : at + step]) for at in packs[::step]]
-    job.run(journal, functools.partial(_fill_packs, tasks), len(tasks), 1, "groups of tiles")
+    total = sum(len(image.model.numbers) for image in images)
+    with progress_bar("tiles", total, is_here and job.progress) as advance:
+        task = functools.partial(_fill_packs, tasks, advance)
+        job.run(journal, task, len(tasks), 1, "" if is_here else "groups of tiles")
 
 
-def _fill_packs(tasks: list[tuple[_Image, range]], number: int, log: ShardLog) -> None:
+def _fill_packs(
+    tasks: list[tuple[_Image, range]], advance: Callable[[int], None], number: int, log: ShardLog
+) -> None:
     image, packs = tasks[number]
-    image.scratch.fill(image.model, image.sources, packs, log)
+    image.scratch.fill(image.model, image.sources, packs, log, advance)
 
 
 def _stitcher(image: _Image, numbering: Numbering, job: Job) -> Stitcher:

@@ -23,7 +23,7 @@ class Runs(NamedTuple):
         np.not_equal(cells[..., 1:], cells[..., :-1], out=is_last[..., :-1])
         is_last[..., -1:] = True
         lasts = np.flatnonzero(is_last)
-        return cls((lasts + 1).astype(np.uint32), cells[np.unravel_index(lasts, cells.shape)])
+        return cls((lasts + 1).astype(np.uint32), cells.ravel()[lasts])
 
     @property
     def lengths(self) -> Indices:
@@ -34,16 +34,16 @@ def renumbered(kept: Runs, faces: list[Runs]) -> tuple[int, int, list[Runs]]:
     """Number a tile's objects from 1, those that keep a cell first. Also count those, and all."""
     parts = [kept, *faces]
     values = np.concatenate([np.zeros(1, kept.objects.dtype), *(runs.objects for runs in parts)])
-    distinct, places = np.unique(values, return_inverse=True)
-    is_outside = np.ones(len(distinct), bool)
-    is_outside[places[: 1 + len(kept.objects)]] = False
-    numbers = np.empty(len(distinct), np.uint32)
-    numbers[np.argsort(is_outside, kind="stable")] = np.arange(len(distinct))
-    objects = np.split(
-        numbers[places[1:]], np.cumsum([len(runs.objects) for runs in parts[:-1]] or [], dtype=int)
-    )
-    total = len(distinct) - 1
-    return total - int(is_outside.sum()), total, list(map(Runs, (r.stops for r in parts), objects))
+    if values.max() > len(values):  # Too large to look up, and sorting is slower.
+        values = np.unique(values, return_inverse=True)[1]
+    values = values[1:].astype(np.intp)
+    where = np.zeros(values.max(initial=0) + 1, np.uint8)
+    where[values], where[values[: len(kept.objects)]], where[0] = 2, 1, 0
+    inside, outside = np.flatnonzero(where == 1), np.flatnonzero(where == 2)
+    numbers, total = np.zeros(len(where), np.uint32), len(inside) + len(outside)
+    numbers[np.concatenate([inside, outside])] = np.arange(1, total + 1)
+    objects = np.split(numbers[values], np.cumsum([len(runs.objects) for runs in parts]))
+    return len(inside), total, list(map(Runs, (runs.stops for runs in parts), objects))
 
 
 def matches(one: Runs, other: Runs, match: float) -> tuple[Indices, Indices]:

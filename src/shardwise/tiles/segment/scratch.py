@@ -23,7 +23,7 @@ from shardwise.jobs.shard_log import ShardLog
 from shardwise.jobs.source import Source
 from shardwise.stores.base import Store
 from shardwise.threads import Background, map_all, prefetched
-from shardwise.tiles.model import Model
+from shardwise.tiles.model import Model, Values
 from shardwise.tiles.segment.runs import Runs, renumbered
 from shardwise.tiles.tiling import Tile, TileGrid
 
@@ -63,7 +63,7 @@ class Scratch:
         sources: list[Source],
         packs: Iterable[int],
         log: ShardLog,
-        advance: Callable[[int], None] = lambda _: None,
+        advance: Callable[[int], None],
     ) -> None:
         """Call the function for those of the packs that are unfinished."""
         name, wanted = f"{model.image.path}/{FOLDER}", list(packs)
@@ -78,13 +78,13 @@ class Scratch:
             self.store.put(str(pack), parts)
             log.finish(name, [pack], None)
 
-        def labelled() -> Iterator[tuple[int, NDArray[Any]]]:
+        def labelled() -> Iterator[tuple[int, Values]]:
             ahead, behind = itertools.tee(itertools.chain.from_iterable(map(self.numbers_in, left)))
             for number, values in zip(behind, model.results(ahead), strict=True):
                 assert values
-                yield number, values[0].copy()  # The function may reuse its memory.
+                yield number, self._cut(model, number, values[0])
 
-        encoded = prefetched(lambda tile: self._sections(model, *tile), labelled(), _TILES_AHEAD)
+        encoded = prefetched(lambda tile: _as_runs(model, *tile), labelled(), _TILES_AHEAD)
         workers = min(4, self.store.concurrency)
         committers = Background(workers, workers + 1)
         try:
@@ -118,17 +118,12 @@ class Scratch:
             )
         return content
 
-    def _sections(self, model: Model, number: int, labels: NDArray[np.integer]) -> list[Runs]:
+    def _cut(self, model: Model, number: int, labels: NDArray[Any]) -> Values:
+        """Copies of a tile's sections, since the function may reuse its memory."""
         check_labels(labels.shape, labels.dtype, self.grid, lambda: model.name(number))
         tile = self.grid.numbered(number)
         boxes = (tile.target, *self._faces(tile))
-        sections = [Runs.of(labels[relative_to(box, tile.source)]) for box in boxes]
-        if (least := min(runs.objects.min(initial=0) for runs in sections)) < 0:
-            raise ArgumentError(
-                f"fn returned the id {least} for {model.name(number)}. Expected 0 for background, "
-                "and positive ids."
-            )
-        return sections
+        return [labels[relative_to(box, tile.source)].copy() for box in boxes]
 
     def _faces(self, tile: Tile) -> Iterator[Box]:
         """Where there is no neighbour, the box is empty."""
@@ -177,6 +172,16 @@ def check_labels(
         )
     if shape != grid.tile:
         raise ArgumentError(f"fn returned shape {shape} for {name()}; expected {grid.tile}.")
+
+
+def _as_runs(model: Model, number: int, cells: Values) -> list[Runs]:
+    sections = list(map(Runs.of, cells))
+    if (least := min(runs.objects.min(initial=0) for runs in sections)) < 0:
+        raise ArgumentError(
+            f"fn returned the id {least} for {model.name(number)}. Expected 0 for background, and "
+            "positive ids."
+        )
+    return sections
 
 
 def _packed(tiles: list[list[Runs]]) -> list[bytes]:
