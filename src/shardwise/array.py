@@ -31,7 +31,17 @@ _REWRITES_TO_WARN = 20
 
 
 class Array:
-    """A stored array. It can be shared between threads, pickled, and used after a fork."""
+    """A stored array, which `open` and `create_array` give. Index it as you would in NumPy.
+
+    A read decodes only the chunks that it touches, and an assignment replaces each shard that it
+    touches in one step. An array can be shared between threads, pickled, and used after a fork.
+
+    Examples:
+        >>> array = sw.create_array("grid.zarr", data=np.arange(16).reshape(4, 4), chunks=2)
+        >>> array[0, :2] = -1
+        >>> array[:2, 1].tolist()
+        [-1, 5]
+    """
 
     def __init__(self, stored: StoredArray) -> None:
         self._stored = stored
@@ -49,14 +59,17 @@ class Array:
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self._stored.geometry.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
@@ -76,19 +89,22 @@ class Array:
 
     @property
     def shards(self) -> Shape | None:
-        """The cells in one file, or None if each chunk is a file."""
+        """The shape of one file, or None if each chunk is a file."""
         return self._stored.geometry.shards if self._stored.metadata.index else None
 
     @property
     def fill_value(self) -> Any:
+        """What elements read as that were never written."""
         return self._stored.metadata.fill[()]
 
     @property
     def dimension_names(self) -> tuple[str | None, ...] | None:
+        """The name of each axis, or None if the array has no names."""
         return self._stored.metadata.dimension_names
 
     @property
     def attrs(self) -> Attributes:
+        """A dict of JSON values. Each change is stored at once."""
         return self._attrs
 
     @property
@@ -128,7 +144,17 @@ class Array:
         self._write(sel, "numpy", values)
 
     def read(self, sel: Any = ..., out: NDArray[Any] | None = None) -> Any:
-        """`a[sel]`, into `out` if it is given. That must have the result's shape and dtype."""
+        """Read as `array[sel]` does, into memory that you already have.
+
+        Args:
+            sel: Any index of NumPy's, which `np.s_[...]` lets you write with colons.
+            out: Where the values go. It must have the result's shape and dtype.
+
+        Examples:
+            >>> array = sw.create_array("grid.zarr", data=np.arange(16).reshape(4, 4), chunks=2)
+            >>> array.read(np.s_[1], out=np.empty(4, array.dtype))
+            array([4, 5, 6, 7])
+        """
         if out is None:
             return self[sel]
         stored = self._stored
@@ -146,31 +172,82 @@ class Array:
         out: NDArray[Any] | None = None,
         pad: Pad | None = None,
     ) -> NDArray[Any]:
-        """Read crops of one `shape` from `(n, ndim)` corners, into an array of `(n, *shape)`.
+        """Read many crops of one shape in one call, as an array of `(n, *shape)`.
 
-        A chunk that several crops share is decoded once. With `pad`, crops may reach outside the
-        array: "constant" gives the fill value there, and "edge" and "reflect" follow `np.pad`.
+        This is the fastest way to read many boxes. All cores work on them, and a chunk that
+        several crops share is decoded once.
+
+        Args:
+            origins: The first corner of each crop, as `(n, ndim)` integers.
+            shape: The shape of a crop, as a tuple or by axis.
+            out: Where the crops go. It must have the result's shape and dtype.
+            pad: Lets crops reach outside the array. "constant" gives the fill value there, and
+                "edge" and "reflect" follow `np.pad`.
+
+        Examples:
+            >>> array = sw.create_array("grid.zarr", data=np.arange(16).reshape(4, 4), chunks=2)
+            >>> array.read_crops([(0, 0), (3, 3)], (1, 2), pad="edge").tolist()
+            [[[0, 1]], [[15, 15]]]
         """
         crop = shape_per_axis(shape, self.shape, self.dimension_names, "shape", least=0)
         return read_crops(self._stored, origins, crop, out, pad)
 
     def read_chunks(self, coords: whole_chunks.Coordinates) -> dict[Shape, NDArray[Any]]:
-        """Chunks by their coordinates in the grid of chunks. Edge chunks end with the array."""
+        """Read whole chunks, as a dict by coordinates. Chunks at an edge end with the array.
+
+        Args:
+            coords: The place of each chunk in the grid of chunks.
+
+        Examples:
+            >>> array = sw.create_array("grid.zarr", data=np.arange(16).reshape(4, 4), chunks=2)
+            >>> array.read_chunks([(0, 1)])[0, 1].tolist()
+            [[2, 3], [6, 7]]
+        """
         return whole_chunks.read_chunks(self._stored, coords)
 
     def write_chunks(self, chunks: Mapping[Any, Any]) -> None:
-        """Write `{coordinates: values}`, replacing each shard once."""
+        """Write whole chunks, and replace each of their shards once.
+
+        Args:
+            chunks: The values of each chunk, by its place in the grid of chunks.
+
+        Examples:
+            >>> array = sw.create_array("grid.zarr", data=np.arange(16).reshape(4, 4), chunks=2)
+            >>> array.write_chunks({(0, 0): 9, (0, 1): [[1, 2], [3, 4]]})
+            >>> array[0].tolist()
+            [9, 9, 1, 2]
+        """
         if not isinstance(chunks, Mapping):
             raise ArgumentError("write_chunks takes a dict from chunk coordinates to values.")
         cells = {coords: in_stored_terms(self, values) for coords, values in chunks.items()}
         whole_chunks.write_chunks(self._stored, cells)
 
     def delete_chunks(self, coords: whole_chunks.Coordinates) -> None:
-        """Return chunks to the fill value, replacing each shard once."""
+        """Return whole chunks to the fill value, and replace each of their shards once.
+
+        Args:
+            coords: The place of each chunk in the grid of chunks.
+
+        Examples:
+            >>> array = sw.create_array("grid.zarr", data=np.arange(16).reshape(4, 4), chunks=2)
+            >>> array.delete_chunks([(0, 1)])
+            >>> array[1].tolist()
+            [4, 5, 0, 0]
+        """
         whole_chunks.delete_chunks(self._stored, coords)
 
     def resize(self, shape: int | Sequence[int] | Mapping[Any, int]) -> None:
-        """Change the shape. Cells that are cut off are erased; new ones have the fill value."""
+        """Change the shape. What is cut off is erased, and new elements have the fill value.
+
+        Args:
+            shape: The new shape, or a dict with the new lengths of some axes.
+
+        Examples:
+            >>> array = sw.create_array("grid.zarr", data=np.arange(16).reshape(4, 4), chunks=2)
+            >>> array.resize((1, 5))
+            >>> array[...].tolist()
+            [[0, 1, 2, 3, 0]]
+        """
         lengths = shape if isinstance(shape, Mapping) else as_shape(shape)
         self._renew(
             resize(
@@ -224,7 +301,16 @@ class Array:
         write(stored, selection_request(end), block)
 
     def explain(self, sel: Any = ...) -> Explanation:
-        """Count what `a[sel]` would touch and fetch, reading only shard indexes."""
+        """Count the shards, chunks, requests and bytes of a read. This reads only shard indexes.
+
+        Args:
+            sel: The index that you would read.
+
+        Examples:
+            >>> array = sw.create_array("grid.zarr", data=np.arange(16).reshape(4, 4), chunks=2)
+            >>> array.explain(np.s_[1:3, 0]).chunks
+            2
+        """
         return explain(self._stored, selection_request(select(sel, self.shape)))
 
     def _renew(self, stored: StoredArray) -> None:

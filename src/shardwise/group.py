@@ -27,9 +27,16 @@ from shardwise.threads import map_all
 
 
 class Group(Mapping[str, "Array | Group"]):
-    """A mapping from names to arrays and groups. A name may be a path such as "B/03/0".
+    """A mapping from names to arrays and groups, which `open` and `create_group` give.
 
-    Opened for reading, it takes its members from consolidated metadata where there is some.
+    A name may be a path such as "B/03/0". A group that is opened for reading takes its members
+    from consolidated metadata, where there is some.
+
+    Examples:
+        >>> plate = sw.create_group("plate.zarr")
+        >>> _ = plate.create_array("B/03/0", data=np.arange(3))
+        >>> list(plate), plate["B/03/0"].shape
+        (['B'], (3,))
     """
 
     # Comparing two groups as mappings would open everything in them.
@@ -49,6 +56,7 @@ class Group(Mapping[str, "Array | Group"]):
 
     @property
     def attrs(self) -> Attributes:
+        """A dict of JSON values. Each change is stored at once."""
         return self._attrs
 
     def __getitem__(self, name: str) -> "Array | Group":
@@ -66,9 +74,25 @@ class Group(Mapping[str, "Array | Group"]):
         return (path for path in self._paths if "/" not in path)
 
     def items(self) -> ItemsView[str, "Array | Group"]:
+        """Open all members at once, with their names. On a server that saves time.
+
+        Examples:
+            >>> plate = sw.create_group("plate.zarr")
+            >>> _ = plate.create_group("B", attributes={"dose": 2})
+            >>> [name for name, member in plate.items()]
+            ['B']
+        """
         return self._members().items()
 
     def values(self) -> ValuesView["Array | Group"]:
+        """Open all members at once, without their names. On a server that saves time.
+
+        Examples:
+            >>> plate = sw.create_group("plate.zarr")
+            >>> _ = plate.create_group("B", attributes={"dose": 2})
+            >>> [dict(member.attrs) for member in plate.values()]
+            [{'dose': 2}]
+        """
         return self._members().values()
 
     def __contains__(self, name: object) -> bool:
@@ -82,11 +106,31 @@ class Group(Mapping[str, "Array | Group"]):
         return True
 
     def create_array(self, name: str, **arguments: Any) -> Array:
-        """Takes the arguments of `shardwise.create_array`, and creates groups on the way."""
+        """Create an array in this group, and any groups on the way to it.
+
+        Args:
+            name: The member's name, or its path below this group.
+            **arguments: Those of `shardwise.create_array`.
+
+        Examples:
+            >>> plate = sw.create_group("plate.zarr")
+            >>> plate.create_array("B/03/0", shape=(4, 4), dtype="uint16").shape
+            (4, 4)
+        """
         return create_array(self._new_member(name), **arguments)
 
     def create_group(self, name: str, **arguments: Any) -> "Group":
-        """Takes the arguments of `shardwise.create_group`, and creates groups on the way."""
+        """Create a group in this group, and any groups on the way to it.
+
+        Args:
+            name: The member's name, or its path below this group.
+            **arguments: Those of `shardwise.create_group`.
+
+        Examples:
+            >>> plate = sw.create_group("plate.zarr")
+            >>> plate.create_group("B/03", attributes={"dose": 2}).attrs["dose"]
+            2
+        """
         return create_group(self._new_member(name), **arguments)
 
     @cached_property
@@ -138,7 +182,21 @@ def create_group(
     fsync: bool = True,
     locking: bool = True,
 ) -> Group:
-    """Create a Zarr v3 group. With `exist_ok`, open one that has these attributes already."""
+    """Create a Zarr v3 group.
+
+    Args:
+        target: A path, a URL or a zarr-python store.
+        attributes: JSON values to store with the group.
+        overwrite: Replace a Zarr array or group, with all that is in it.
+        exist_ok: Open the group if it is there and has these attributes already.
+        storage_options: Options for a URL.
+        fsync: Whether writes wait for the disk.
+        locking: Whether writers take locks.
+
+    Examples:
+        >>> sw.create_group("plate.zarr", attributes={"stain": "DAPI"}).attrs
+        {'stain': 'DAPI'}
+    """
     store = open_store(target, Access(True, fsync, locking), storage_options)
     document = group_document(attributes)
     return Group(store, place_node(store, document, overwrite, exist_ok) or document)

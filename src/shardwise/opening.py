@@ -20,9 +20,21 @@ def open(
     fsync: bool = True,
     locking: bool = True,
 ) -> Array | Group:
-    """Open a Zarr v2 or v3 array or group for reading ("r"), or for writing too ("r+").
+    """Open a Zarr v2 or v3 array or group. Opening never creates one.
 
-    An array or a group that is open already is returned as it is.
+    Args:
+        source: A path, a URL, a ZIP file, or a zarr-python array, group or store. An array or a
+            group that is open already is returned as it is.
+        mode: "r" to read, or "r+" to write too.
+        storage_options: Options for a URL.
+        fsync: Whether writes wait for the disk.
+        locking: Whether writers take locks.
+
+    Examples:
+        >>> _ = sw.create_array("ramp.zarr", data=np.arange(4))
+        >>> sw.open("ramp.zarr", "r+")[0] = 9
+        >>> sw.open("ramp.zarr")[:2]
+        array([9, 1])
     """
     if mode not in ("r", "r+"):
         raise ArgumentError(
@@ -44,7 +56,21 @@ def open_array(
     fsync: bool = True,
     locking: bool = True,
 ) -> Array:
-    """Like `open`, for what must be an array."""
+    """Open a Zarr v2 or v3 array, and raise an error if a group is there.
+
+    Args:
+        source: A path, a URL, a ZIP file, or a zarr-python array, group or store. An array or a
+            group that is open already is returned as it is.
+        mode: "r" to read, or "r+" to write too.
+        storage_options: Options for a URL.
+        fsync: Whether writes wait for the disk.
+        locking: Whether writers take locks.
+
+    Examples:
+        >>> _ = sw.create_array("ramp.zarr", data=np.arange(4))
+        >>> sw.open_array("ramp.zarr").shape
+        (4,)
+    """
     node = open(source, mode, storage_options=storage_options, fsync=fsync, locking=locking)
     if isinstance(node, Group):
         raise ArgumentError(f"{store_of(node)} is a group, not an array. Name an array in it.")
@@ -59,7 +85,21 @@ def open_group(
     fsync: bool = True,
     locking: bool = True,
 ) -> Group:
-    """Like `open`, for what must be a group."""
+    """Open a Zarr v2 or v3 group, and raise an error if an array is there.
+
+    Args:
+        source: A path, a URL, a ZIP file, or a zarr-python array, group or store. An array or a
+            group that is open already is returned as it is.
+        mode: "r" to read, or "r+" to write too.
+        storage_options: Options for a URL.
+        fsync: Whether writes wait for the disk.
+        locking: Whether writers take locks.
+
+    Examples:
+        >>> _ = sw.create_group("plate.zarr").create_group("B")
+        >>> list(sw.open_group("plate.zarr"))
+        ['B']
+    """
     node = open(source, mode, storage_options=storage_options, fsync=fsync, locking=locking)
     if isinstance(node, Array):
         raise ArgumentError(f"{store_of(node)} is an array, not a group.")

@@ -19,9 +19,17 @@ if TYPE_CHECKING:
 
 
 def to_dask(array: Any, *, storage_options: StorageOptions = None) -> "dask.array.Array":
-    """A lazy Dask array, in blocks of up to Dask's `array.chunk-size`.
+    """Make a lazy Dask array whose blocks follow the layout, up to Dask's `array.chunk-size`.
 
     A block is whole shards, or whole chunks of one shard if a shard is larger than that.
+
+    Args:
+        array: An array, or its path.
+        storage_options: Options for a URL.
+
+    Examples:
+        >>> int(sw.to_dask(sw.create_array("ramp.zarr", data=np.arange(5))).sum())
+        10
     """
     with needs_extra("dask"):
         import dask.array

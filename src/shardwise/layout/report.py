@@ -49,11 +49,24 @@ def plan_layout(
     max_files: int | None = None,
     dimension_names: Names = None,
 ) -> LayoutPlan:
-    """Choose chunks and shards for how an array will be read. Nothing is read or written.
+    """Choose chunks and shards for how an array will be read. Print the plan for the reasons.
 
-    `reads` is a list of shapes or presets ("views", "planes", "volumes", "series"), each alone or
-    as (shape, weight). `writes` is what one writer owns; no shard spans two of those. `storage` is
-    "local" or "remote".
+    Nothing is read or written.
+
+    Args:
+        shape: The length of each axis.
+        dtype: The type of the values.
+        reads: A list of shapes or presets ("views", "planes", "maps", "volumes", "series"), each
+            alone or as `(shape, weight)`.
+        writes: What one writer owns. No shard spans two of those.
+        storage: "local" for a disk or a file server, or "remote" for a bucket or a web server.
+        max_files: The most files in all, metadata included.
+        dimension_names: A name for each axis, so that shapes can be given by axis.
+
+    Examples:
+        >>> plan = sw.plan_layout((100, 4096, 4096), "uint16", writes=(1, 4096, 4096))
+        >>> plan.shards, plan.files
+        ((1, 4096, 4096), 101)
     """
     return LayoutPlan(
         layout_for(shape, dtype, reads, writes, storage, max_files, names=dimension_names)

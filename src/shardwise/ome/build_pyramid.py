@@ -58,11 +58,29 @@ def build_pyramid(
     fsync: bool = True,
     locking: bool = True,
 ) -> Group:
-    """Make an image, a plate, a plain group or an array viewable as OME-Zarr, without a copy.
+    """Add resolution levels to stored data where it lies, so that viewers open it as OME-Zarr.
 
-    `levels` counts the full resolution, and one number for `coarsen` applies to y and x. Images
-    are averaged and labels take the most frequent value; `labels` says that `image` is one. A bare
-    array becomes a group that holds it as "0". Replacing existing levels needs `overwrite`.
+    Images are averaged, and labels take their most frequent value.
+
+    Args:
+        image: An image, a plate, a plain group or an array, in Zarr v3. A bare array becomes a
+            group that holds it as "0".
+        levels: How many levels there are afterwards, the full resolution included.
+        coarsen: The factor between levels, for y and x or by axis.
+        labels: Whether `image` holds labels, where its path and metadata do not say so.
+        memory: The budget, on top of which the process takes up to 300 MB.
+        scheduler: A Dask client or its scheduler's address, to run on a cluster.
+        resume: Go on with an interrupted run that had the same source and settings.
+        overwrite: Replace the levels that are there.
+        progress: Whether to show a bar; by default, on a terminal.
+        storage_options: Options for a URL.
+        fsync: Whether writes wait for the disk.
+        locking: Whether writers take locks.
+
+    Examples:
+        >>> _ = sw.create_array("image.zarr/0", data=np.ones((8, 8), "uint8"))
+        >>> sw.build_pyramid("image.zarr", levels=3)["2"].shape
+        (2, 2)
     """
     job = Job(parse_size(memory, "memory"), scheduler, resume, overwrite, progress)
     check_levels(levels)

@@ -15,10 +15,21 @@ from shardwise.stores import StorageOptions
 def open_levels(
     image: Any, *, labels: str | None = None, storage_options: StorageOptions = None
 ) -> list[Any]:
-    """The levels of an OME-Zarr image, or of its `labels` of that name, the largest first.
+    """Open the resolution levels of an OME-Zarr image or plate, the largest first.
 
-    For an image these are `Array`s. For a plate or a well each is a lazy mosaic of all fields,
-    which takes integers and slices. A plain array is its own only level.
+    For an image these are arrays. For a plate or a well each is a lazy mosaic of all fields, which
+    takes integers and slices. A plain array is its own only level.
+
+    Args:
+        image: The image, well or plate, or its path.
+        labels: The name of a label image, to get its levels instead.
+        storage_options: Options for a URL.
+
+    Examples:
+        >>> _ = sw.create_array("image.zarr/0", data=np.ones((8, 8), "uint8"))
+        >>> _ = sw.build_pyramid("image.zarr", levels=2)
+        >>> [level.shape for level in sw.open_levels("image.zarr")]
+        [(8, 8), (4, 4)]
     """
     node = open(image, storage_options=storage_options)
     if isinstance(node, Array) and labels is None:

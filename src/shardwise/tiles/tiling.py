@@ -227,10 +227,19 @@ def _product(axes: Sequence[Callable[[], Iterable[Any]]]) -> Iterator[tuple[Any,
 
 
 class Tiling(Sequence[Tile]):
-    """Overlapping tiles of one shape, whose `target` boxes cover an image exactly once.
+    """A sequence of overlapping tiles of one shape, which together cover an image.
 
-    Given a stored array rather than a shape, the tiles come shard by shard. An axis that `tile`
-    leaves out passes whole. `overlap` counts the cells that neighbours share.
+    `image[tile.source]` is a tile, and its part `tile.keep` belongs at `tile.target`. The targets
+    cover the image exactly once.
+
+    Args:
+        array_or_shape: The image or its shape. The tiles of a stored array come shard by shard.
+        tile: The shape of a tile, as a tuple or by axis. An axis that is left out passes whole.
+        overlap: How many pixels neighbours share, for all axes or by axis.
+
+    Examples:
+        >>> [(tile.source, tile.target) for tile in sw.Tiling((6,), tile=4, overlap=2)][1]
+        ((slice(2, 6, None),), (slice(3, 6, None),))
     """
 
     def __init__(self, array_or_shape: Any, tile: PerAxis, overlap: PerAxis = 0) -> None:
@@ -281,9 +290,18 @@ class Tiling(Sequence[Tile]):
         return self._grid.at(self._chosen[index])
 
     def partition(self, rank: int, world_size: int) -> "Tiling":
-        """The tiles that one of `world_size` processes needs for its share of whole shards.
+        """Give one of several processes the tiles that its share of whole shards needs.
 
         Tiles on a border repeat, and a `TileWriter` with this tiling writes only its own shards.
+
+        Args:
+            rank: The number of this process, from 0.
+            world_size: How many processes there are.
+
+        Examples:
+            >>> array = sw.create_array("out.zarr", shape=8, dtype="uint8", chunks=2, shards=4)
+            >>> [tile.target for tile in sw.Tiling(array, tile=2).partition(1, 2)]
+            [(slice(4, 6, None),), (slice(6, 8, None),)]
         """
         check_rank(rank, world_size)
         if (geometry := self._geometry) is None:

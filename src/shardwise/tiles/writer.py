@@ -24,10 +24,27 @@ from shardwise.tiles.tiling import MAX_TILES, Tile, Tiling, grid_for
 
 
 class TileWriter:
-    """Takes boxes or tiles in any order and from any thread, and commits each shard once.
+    """Write many boxes or tiles into an array, and store each shard only once.
 
-    Use it in a `with` block, or call `close`. Cells that nothing covered keep their values.
-    Whatever waits past `memory` goes to a temporary file.
+    Pieces may come in any order and from any thread. They are copied, so you may reuse a buffer.
+    Elements that nothing covers keep their values. Use it in a `with` block, or call `close`.
+
+    Args:
+        array: An array that is open for writing, or its path.
+        tiling: The tiles that `add` will take. Plain boxes need none.
+        blend: How overlapping tiles are joined, as in `map_tiles`.
+        memory: What waits beyond this budget goes to a temporary file.
+        storage_options: Options for a URL.
+        fsync: Whether writes wait for the disk.
+        locking: Whether writers take locks.
+
+    Examples:
+        >>> array = sw.create_array("out.zarr", shape=(4, 6), dtype="uint8")
+        >>> with sw.TileWriter(array) as writer:
+        ...     writer[:, :2] = 1
+        ...     writer[:, 2:5] = 2
+        >>> array[0].tolist()
+        [1, 1, 2, 2, 2, 0]
     """
 
     def __init__(
@@ -89,7 +106,21 @@ class TileWriter:
         self._write(Patch(cells, values))
 
     def add(self, tile: Tile, values: Any) -> None:
-        """Write a tile of the tiling, given with its overlap."""
+        """Write one tile of the tiling.
+
+        Args:
+            tile: Which tile it is. Each is added once.
+            values: The whole tile, with its overlap.
+
+        Examples:
+            >>> array = sw.create_array("out.zarr", shape=(4, 6), dtype="uint8")
+            >>> tiling = sw.Tiling(array, tile=(4, 4), overlap=2)
+            >>> with sw.TileWriter(array, tiling=tiling) as writer:
+            ...     for number, tile in enumerate(tiling, 1):
+            ...         writer.add(tile, np.full((4, 4), number))
+            >>> array[0].tolist()
+            [1, 1, 1, 2, 2, 2]
+        """
         if (blend := self._blend) is None:
             raise ArgumentError("add needs a writer with a tiling: TileWriter(array, tiling=...).")
         if not (
@@ -103,7 +134,16 @@ class TileWriter:
         self._write(piece, tile)
 
     def close(self) -> None:
-        """Commit what is left, and wait until all is stored."""
+        """Commit what is left, and wait until all is stored.
+
+        Examples:
+            >>> array = sw.create_array("out.zarr", shape=(4, 6), dtype="uint8")
+            >>> writer = sw.TileWriter(array)
+            >>> writer[0, 0] = 7
+            >>> writer.close()
+            >>> int(array[0, 0])
+            7
+        """
         if not self._stop_writes():
             return
         self._assembler.close()
