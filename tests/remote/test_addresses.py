@@ -1,15 +1,10 @@
-"""Settings that name a server, and listings in any order. No request is made."""
+"""Settings that name a server. No request is made."""
 
 import os
-import random
-from types import SimpleNamespace
 
 import pytest
 
-from shardwise.stores.base import Entry
-from shardwise.stores.remote.failures import Unanswered
 from shardwise.stores.remote.options import ENVIRONMENT_PREFIXES, store_arguments
-from shardwise.stores.remote.reading import list_pages
 from shardwise.stores.remote.settings import parse_location
 
 LOCAL, AZURE = "http://127.0.0.1:9000", "https://acct.blob.example.test"
@@ -42,27 +37,3 @@ def test_a_setting_that_names_a_server_is_honoured(tmp_path, monkeypatch, url, o
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
     assert endpoint in store_arguments(parse_location(url, options)[0])["config"].values()
-
-
-@pytest.mark.parametrize("sorted_keys", [0, 20, 100])
-def test_a_listing_that_breaks_off_gives_each_key_once(sorted_keys):
-    keys = [f"{n:03}" for n in random.Random(0).sample(range(100), 100)]
-    keys[:sorted_keys] = sorted(keys[:sorted_keys])
-    faults = [Unanswered()]
-
-    def pages(prefix, after):
-        left = [Entry(key, 1, "") for key in keys if key > (after or "")]
-        for at in range(0, len(left), 10):
-            if at == 10 and faults:
-                raise faults.pop()
-            yield left[at : at + 10]
-
-    def retry(attempt):
-        try:
-            return attempt()
-        except Unanswered:
-            return attempt()
-
-    client, settings = SimpleNamespace(pages=pages), SimpleNamespace(bucket="b")
-    connection = SimpleNamespace(client=client, settings=settings, retry=retry)
-    assert sorted(e.key for page in list_pages(connection, "") for e in page) == sorted(keys)

@@ -103,8 +103,24 @@ class Azure(Cloud):
     def options(self):
         return {"endpoint": self.url, "account_name": "account", "account_key": self.key}
 
+    def __init__(self):
+        super().__init__()
+        self.blocks = {}  # Uncommitted ones, by blob and id.
+
     def respond(self, request):
         return Reply(400) if "=-" in request.headers.get("Range", "") else super().respond(request)
+
+    def _put(self, key, request):
+        if request.query.get("comp") == "block":
+            self.blocks.setdefault(key, {})[request.query["blockid"]] = request.body
+            return Reply(201)
+        blocks = self.blocks.pop(key, {})  # Any commit discards every uploader's blocks.
+        if request.query.get("comp") == "blocklist":
+            ids = re.findall("<Uncommitted>(.*?)<", request.body.decode())
+            if not blocks.keys() >= set(ids):
+                return Reply(400, {}, b"<Error><Code>InvalidBlockList</Code></Error>")
+            request = request._replace(body=b"".join(map(blocks.get, ids)))
+        return super()._put(key, request)
 
     def refusal(self, headers, blob):
         if headers["If-None-Match"] and blob:

@@ -113,9 +113,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     def send(self, reply, short=False):
         self.send_response_only(reply.status)
-        for name, value in ({"Content-Length": len(reply.body)} | reply.headers).items():
+        length, body = {"Content-Length": len(reply.body)}, reply.body
+        if "Transfer-Encoding" in reply.headers:
+            length, body = {}, b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), bytes(body))
+        for name, value in (length | reply.headers).items():
             self.send_header(name, value)
-        body = b"" if self.command == "HEAD" else reply.body
+        body = b"" if self.command == "HEAD" else body
         self.server._sizes.append(len(body))
         self.end_headers()
         self.wfile.write(body[: len(body) // 2] if short else body)

@@ -10,7 +10,7 @@ from shardwise.errors import StoreError
 from shardwise.format.documents import V3_KEY
 from shardwise.format.geometry import box_shape
 from shardwise.nodes.documents import read_document
-from shardwise.stores.base import ANY_VERSION, Conflict, Version
+from shardwise.stores.base import ANY_VERSION, Conflict, UnknownOutcome, Version
 
 
 class Replace(Protocol):
@@ -27,7 +27,7 @@ def replace_edge(stored: StoredArray, number: int, replace: Replace) -> bool:
     if cells * stored.metadata.dtype.itemsize > store.max_conditional_bytes // 2:
         return _stream_edge(stored, number, replace)
     if stored.edges_seem_new and not stored.cached_index(number):
-        with suppress(Conflict):
+        with suppress(Conflict, UnknownOutcome):  # Storing the same cells twice does no harm.
             if replace(None) or not store.stat(key):
                 return True
         stored.edges_seem_new = False  # A wrong guess costs an upload.

@@ -7,7 +7,7 @@ from shardwise.errors import ExistsError
 from shardwise.jobs.journal import Journal, check_idle
 from shardwise.jobs.target import check_apart
 from shardwise.stores import StorageOptions, open_store
-from shardwise.stores.base import ANY_VERSION, Access, Part, Store
+from shardwise.stores.base import ANY_VERSION, Access, Part, SizedParts, Store
 
 
 def folder_and_name(
@@ -39,13 +39,15 @@ class FileTarget:
             self._check_free()
             yield
 
-    def write(self, parts: Iterable[Part]) -> None:
+    def write(self, parts: Iterable[Part], nbytes: int = 0) -> None:
+        """A file that may exceed 100 GB needs `nbytes`, an upper bound of its size."""
+
         def confirmed() -> Iterator[Part]:
             yield from parts
             self._journal.settle()
 
         with self.folder.transaction(self.name) as commit:
-            commit(confirmed(), ANY_VERSION)
+            commit(SizedParts(confirmed(), nbytes), ANY_VERSION)
 
     def check_replaceable(self) -> None:
         """A subclass raises here if the file that is there is not of its kind."""

@@ -33,6 +33,25 @@ class Conflict(Exception):
     """A value is no longer the version that was expected."""
 
 
+class Overtaken(StoreError, Conflict):
+    """A server dropped an upload for another one to the same key. It can be made again."""
+
+
+class UnknownOutcome(StoreError):
+    """A commit may or may not have happened."""
+
+
+@dataclass(frozen=True)
+class SizedParts:
+    """Parts of about `nbytes` in all. An object store must know a very large size beforehand."""
+
+    parts: Iterable[Part]
+    nbytes: int
+
+    def __iter__(self) -> Iterator[Part]:
+        return iter(self.parts)
+
+
 class Fetched(NamedTuple):
     data: memoryview
     size: int  # Of the whole value.

@@ -39,6 +39,7 @@ from shardwise.stores.zip.store import open_zip
 from shardwise.threads import run_all
 
 # Files are fetched side by side in batches. What is larger than a batch goes through a file.
+_RECORD_BYTES = 256  # More than an entry's two records take beside its name.
 _BATCH_FILES = 64
 _BATCH_BYTES = 32 << 20
 
@@ -107,8 +108,10 @@ class _ArchiveFile(FileTarget):
     def fill(self, store: Store, progress: bool | None) -> None:
         version, entries = _ome_version(read_node(store)), _entries_in_order(store)
         comment = json.dumps(ome.archive_comment(version)).encode() if version else b""
+        # A name stands in two records, with up to four bytes for each character.
+        nbytes = sum(entry.size + 8 * len(entry.key) + _RECORD_BYTES for entry in entries)
         with progress_bar("Packing", len(entries), progress) as advance:
-            self.write(_archive_parts(store, entries, comment, advance))
+            self.write(_archive_parts(store, entries, comment, advance), nbytes)
 
 
 class ArchiveTarget:

@@ -33,7 +33,12 @@ GDAL = {
     **{name: [f"COMPRESS={name}"] for name in ("NONE", "ZLIB", "GZIP", "LZMA", "ZSTD", "LZ4")},
     **{f"BLOSC-{name}": ["COMPRESS=BLOSC", f"BLOSC_CNAME={name}"] for name in BLOSC},
     **{f"BLOSC-{how}": ["COMPRESS=BLOSC", f"BLOSC_SHUFFLE={how}"] for how in ("NONE", "BIT", "2")},
-    "BLOSC-tuned": ["COMPRESS=BLOSC", "BLOSC_CLEVEL=9", "BLOSC_BLOCKSIZE=128", "BLOSC_NUM_THREADS=2"],
+    "BLOSC-tuned": [
+        "COMPRESS=BLOSC",
+        "BLOSC_CLEVEL=9",
+        "BLOSC_BLOCKSIZE=128",
+        "BLOSC_NUM_THREADS=2",
+    ],
     "ZLIB-9": ["COMPRESS=ZLIB", "ZLIB_LEVEL=9"],
     "GZIP-9": ["COMPRESS=GZIP", "GZIP_LEVEL=9"],
     "LZMA-tuned": ["COMPRESS=LZMA", "LZMA_PRESET=1", "LZMA_DELTA=2"],
@@ -76,7 +81,9 @@ def write_with_gdal(scratch):
             store = scratch / f"v{version}-{name}"
             every = [*options, f"FORMAT=ZARR_V{version}", "ARRAY_NAME=v", "BLOCKSIZE=8,20"]
             flags = [word for option in every for word in ("-co", option)]
-            if run("gdal_translate", "-of", "Zarr", "-ot", "Int16", *flags, scratch / "in.asc", store):
+            if run(
+                "gdal_translate", "-of", "Zarr", "-ot", "Int16", *flags, scratch / "in.asc", store
+            ):
                 yield store
 
 

@@ -5,10 +5,12 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
 
-from shardwise.errors import ArgumentError
+from shardwise.errors import ArgumentError, StoreError, needs_extra
+from shardwise.format.cached import cached_property
 from shardwise.stores.remote.settings import Service
 
 ENDPOINT_VARIABLES = {
@@ -24,6 +26,11 @@ _CONNECTION_STRING = {
 }
 _AZURE_SUFFIX = "core.windows.net"
 _AWS_CREDENTIALS = ("access_key_id", "skip_signature", "credential_provider")
+# A profile with one of these gets its keys from a service or a program.
+_FETCHED_BY = (
+    *("role_arn", "sso_session", "sso_start_url"),
+    *("login_session", "credential_process"),
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,38 @@ class _FixedCredentials:
 
     def __call__(self) -> dict[str, Any]:
         return self.values | {"expires_at": None}
+
+
+@dataclass
+class ProfileCredentials:
+    """A credential provider that has boto3 fetch and renew the keys of an AWS profile."""
+
+    name: str | None  # None for the default one.
+    settings: dict[str, str] = field(repr=False)  # A profile that has changed is another one.
+
+    def __call__(self) -> Any:
+        with needs_extra("aws"):
+            from botocore.exceptions import BotoCoreError, ClientError
+        try:
+            return self._provider()
+        except ClientError as error:
+            reason = f"the server answered {error.response.get('Error', {}).get('Code')}"
+        except (BotoCoreError, ValueError, OSError) as error:
+            reason = str(error).strip().rstrip(".")
+        raise StoreError(
+            f"The AWS profile {self.name or 'default'!r} gave no credentials: {reason}. "
+            "For single sign-on, run `aws sso login` first."
+        )
+
+    @cached_property
+    def _provider(self) -> Any:
+        with needs_extra("aws"):
+            import boto3
+            from obstore.auth.boto3 import Boto3CredentialProvider
+
+        # boto3 may hand out keys with only ten minutes left, and obstore would keep them for 30.
+        session = boto3.Session(profile_name=self.name)
+        return Boto3CredentialProvider(session, ttl=timedelta(minutes=10))
 
 
 def with_account(service: Service, options: dict[str, Any]) -> dict[str, Any]:
@@ -116,11 +155,13 @@ def _aws_defaults(options: dict[str, Any]) -> dict[str, Any]:
     given = options if chosen else variables | options
     if any(str(given.get(key)).lower() not in ("none", "false") for key in _AWS_CREDENTIALS):
         return defaults
+    is_ambient = not name and "web_identity_token_file" in variables  # obstore takes that up.
+    if profile.keys() & _FETCHED_BY and not is_ambient:
+        provider = ProfileCredentials(name, profile)
+        return defaults | {"credential_provider": provider, "skip_signature": False}
     if name and "aws_access_key_id" not in profile:
         raise ArgumentError(
-            f"The AWS profile {name!r} is missing or holds no access key. For single sign-on or a "
-            "role, set the variables that `aws configure export-credentials --format env` prints, "
-            "or pass a credential_provider in storage_options."
+            f"The AWS profile {name!r} is missing or holds no access key, role or single sign-on."
         )
     keys = ("access_key_id", "secret_access_key", "session_token")
     return defaults | {key: profile[f"aws_{key}"] for key in keys if f"aws_{key}" in profile}

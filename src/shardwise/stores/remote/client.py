@@ -1,22 +1,28 @@
 """Every call to obstore. Arguments, results and errors pickle, so a helper process can serve."""
 
 import contextvars
+import io
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote
 
-from shardwise.errors import ArgumentError
+from shardwise.errors import ArgumentError, ShardwiseError
 from shardwise.format.cached import cached_property
-from shardwise.stores.base import Conflict, Entry
-from shardwise.stores.remote.failures import Unanswered, redact, secrets_in, translate
+from shardwise.stores.base import Conflict, Entry, Overtaken
+from shardwise.stores.remote import web_bodies
+from shardwise.stores.remote.accounts import ProfileCredentials
+from shardwise.stores.remote.failures import Unsized, redact, secrets_in, translate
 from shardwise.stores.remote.options import store_arguments
 from shardwise.stores.remote.settings import Settings
 
 T = TypeVar("T")
 
-# S3 takes 10,000 parts, so this allows shards of 156 GiB.
+# The size of an upload's parts, unless it would then have too many.
 PART_BYTES = 16 << 20
 _PARTS_IN_FLIGHT = 4
 # The entry in an object's user metadata: a format version, then the lineage, with dots between.
@@ -48,6 +54,8 @@ class Client:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._arguments = settings, store_arguments(settings)
         self._secrets = secrets_in({"query": settings.query, **settings.options, **self._arguments})
+        if isinstance(provider := self._arguments.get("credential_provider"), ProfileCredentials):
+            provider()  # From within obstore, its advice would be lost and the request repeated.
         # obstore's default limit of 30 s for a whole request would fail large shards.
         self._reader = self._build({"timeout": "1h", "read_timeout": "30s"})
 
@@ -64,8 +72,8 @@ class Client:
         """Fetch a range, given as obstore takes it."""
 
         def request() -> Reply:
-            result = self._reader.get(key, options={"range": span})
-            return Reply(_checked_version(result, expected), memoryview(result.bytes()))
+            result = self._sized(key, {"range": span})
+            return Reply(_checked(_version(result), expected), memoryview(result.bytes()))
 
         return self._run("read", key, request)
 
@@ -74,20 +82,30 @@ class Client:
 
         def request() -> Reply:
             result = self._reader.get(key)
-            version = _checked_version(result, expected)
+            if encoding := self._encoding(result):
+                body, where = io.BytesIO(result.bytes()), f"{self._settings.root}/{key}"
+                size, data = web_bodies.decoded(body, encoding, start, stop, where)
+                return Reply(_checked(replace(_version(result), size=size), expected), data)
+            version = _checked(_version(result), expected)
             first, last, _ = slice(start, stop).indices(version.size)
             if last - first == version.size:
                 return Reply(version, memoryview(result.bytes()))
             return Reply(version, _slice_of(result.stream(1 << 20), first, last))
 
-        return self._run("read", key, request)
+        try:
+            return self._run("read", key, request)
+        except Unsized:
+            if self._settings.service != "http":
+                raise
+        version, data = self._scan_unsized(key, start, stop)
+        return Reply(_checked(version, expected), data)
 
     def head(self, key: str) -> ObjectVersion:
-        return self._run(
-            "read", key, lambda: _version(self._reader.get(key, options={"head": True}))
-        )
+        return self._run("read", key, lambda: _version(self._sized(key, {"head": True})))
 
-    def put(self, key: str, lineage: Lineage, pieces: Iterable[Any], multipart: bool) -> None:
+    def put(self, key: str, lineage: Lineage, pieces: Iterable[Any], part_bytes: int) -> None:
+        """Upload in parts of `part_bytes`, or in one request if that is 0."""
+        multipart = part_bytes > 0
         failures: list[BaseException] = []
 
         def watched() -> Iterator[Any]:
@@ -97,12 +115,14 @@ class Client:
                 failures.append(error)
                 raise
 
-        how = {"chunk_size": PART_BYTES, "max_concurrency": _PARTS_IN_FLIGHT}
+        size = part_bytes or PART_BYTES
+        in_flight = max(1, _PARTS_IN_FLIGHT * PART_BYTES // size)
+        how = {"chunk_size": size, "max_concurrency": in_flight}
         upload = partial(self._writer.put, attributes=_attributes(lineage), **how)
         try:
             self._run("write", key, lambda: upload(key, watched(), use_multipart=multipart))
         except Conflict:
-            failures.append(Unanswered(f"{self._settings.root}/{key} is busy with another write."))
+            failures.append(Overtaken(f"{self._settings.root}/{key} is busy with another write."))
         except Exception as error:
             failures.append(error)
         if failures:  # A failure of the source comes first, as it was raised.
@@ -125,9 +145,9 @@ class Client:
         """One attempt."""
         self._run("delete", keys[0], lambda: self._single_shot.delete(keys))
 
-    def pages(self, prefix: str, after: str | None) -> Iterator[list[Entry]]:
-        """One attempt, since obstore would not repeat a request whose reply breaks off."""
-        begin = partial(self._single_shot.list, prefix, offset=after, chunk_size=1000)
+    def pages(self, prefix: str) -> Iterator[list[Entry]]:
+        """obstore repeats the request for a page, unless its reply breaks off."""
+        begin = partial(self._reader.list, prefix, chunk_size=1000)
         stream = self._run("list", prefix, begin)
         while page := self._run("list", prefix, lambda: next(stream, None)):
             yield [Entry(o["path"], o["size"], (o["e_tag"] or "").strip('"')) for o in page]
@@ -137,10 +157,33 @@ class Client:
         found = self._run("list", prefix, lambda: self._single_shot.list_with_delimiter(prefix))
         return [*found["common_prefixes"], *(item["path"] for item in found["objects"])]
 
+    def _encoding(self, result: Any) -> str | None:
+        """A bucket's objects are taken as they are stored, whatever their labels say."""
+        encoding: str | None = result.attributes.get("Content-Encoding")
+        is_web = self._settings.service == "http"
+        return encoding if is_web and web_bodies.is_encoded(encoding) else None
+
+    def _sized(self, key: str, options: dict[str, Any]) -> Any:
+        result = self._reader.get(key, options=options)
+        if self._encoding(result):
+            raise Unsized(f"{self._settings.root}/{key} is sent with a Content-Encoding.")
+        return result
+
+    def _scan_unsized(self, key: str, start: int, stop: int | None) -> Reply:
+        root, options = self._settings.root, self._arguments["client_options"]
+        url, where = f"{root}/{quote(key)}?{self._settings.query}".rstrip("?"), f"{root}/{key}"
+        with web_bodies.unsized_reply(url, options, where) as reply:
+            headers, modified = reply.headers, 0.0
+            size, data = web_bodies.decoded(reply, headers["Content-Encoding"], start, stop, where)
+        if not headers["ETag"]:
+            with suppress(ValueError):
+                modified = parsedate_to_datetime(headers["Last-Modified"] or "").timestamp()
+        return Reply(ObjectVersion(headers["ETag"], None, modified, size, ()), data)
+
     def _run(self, verb: str, key: str, request: Callable[[], T]) -> T:
         try:
             return request()
-        except (Conflict, MemoryError):
+        except (Conflict, MemoryError, ShardwiseError):
             raise
         except Exception as error:
             failure = translate(error, verb, f"{self._settings.root}/{key}", self._secrets)
@@ -176,9 +219,8 @@ def _version(result: Any) -> ObjectVersion:
     )
 
 
-def _checked_version(result: Any, expected: ObjectVersion | None) -> ObjectVersion:
+def _checked(version: ObjectVersion, expected: ObjectVersion | None) -> ObjectVersion:
     """Unlike If-Match, this also works with weak ETags, dates, and servers that ignore it."""
-    version = _version(result)
     if expected and version != expected:
         raise Conflict
     return version

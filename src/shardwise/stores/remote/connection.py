@@ -41,8 +41,9 @@ class Connection:
 
     def __init__(self, settings: Settings, inputs: _Hidden) -> None:
         self.settings, self.inputs = settings, inputs
-        self.takes_suffixes = settings.service != "az"
-        self.takes_ranges = self.names_versions = True
+        self.was_warned_of_ranges = False
+        # Whether If-Match needs an ETag without its quotes, as on Ceph.
+        self.wants_bare_etags = False
         # Whether a condition fails on a deleted key. None until the conditions have been tested.
         self.notices_deletes: bool | None = None
         self._environment = _Hidden(os.environ)
@@ -63,12 +64,12 @@ class Connection:
                 self._client = HelperClient(self.settings, self._environment)
             return self._client
 
-    def retry(self, attempt: Callable[[], T]) -> T:
+    def retry(self, attempt: Callable[[], T], after: type[Unanswered] = Unanswered) -> T:
         """For the client's methods that make one attempt."""
         import tenacity  # Slow to import, and most readers never get here.
 
         return tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(Unanswered),
+            retry=tenacity.retry_if_exception_type(after),
             wait=tenacity.wait_random_exponential(0.05, max=10),
             stop=tenacity.stop_after_attempt(1 + max_retries(self.settings)),
             reraise=True,

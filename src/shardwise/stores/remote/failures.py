@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from shardwise.errors import NotFoundError, StoreError
-from shardwise.stores.base import Conflict
+from shardwise.stores.base import Conflict, Overtaken
 from shardwise.stores.remote.options import ENVIRONMENT_PREFIXES
 
 _SECRET_NAME = re.compile("key|secret|token|sas|auth|cookie|headers|query|string", re.IGNORECASE)
@@ -31,6 +31,10 @@ class Absent(StoreError):
 
 class RangeRefused(StoreError):
     """The server did not send the range that was asked for."""
+
+
+class Unsized(RangeRefused):
+    """A web server's reply has no Content-Length, or one that counts encoded bytes."""
 
 
 class Unsupported(StoreError):
@@ -74,10 +78,14 @@ def translate(error: Exception, verb: str, url: str, secrets: list[str]) -> Exce
     is_refused = status in (304, 409, 412) or type(error).__name__ == "PreconditionError"
     if is_refused and verb == "write":  # No other request has a condition.
         return Conflict()
+    if code == "InvalidBlockList":  # Whoever commits a blob on Azure discards others' blocks.
+        return Overtaken(f"{message} Another upload to it finished first.")
     if is_absent or status == 404:
         return Absent(message)
     if status in (405, 501) or isinstance(error, NotImplementedError):
         return Unsupported(message)
+    if status is None and "content-length header missing" in text.lower():
+        return Unsized(message)
     if status == 416 or (status is None and _RANGE_TROUBLE.search(text)):
         return RangeRefused(message)
     if status in (408, 429) or code == "RequestTimeout" or (status or 0) >= 500:

@@ -63,8 +63,8 @@ class HelperClient:
         version: ObjectVersion = self._call("head", key)
         return version
 
-    def put(self, key: str, lineage: Lineage, pieces: Iterable[Any], multipart: bool) -> None:
-        self._upload("put", key, lineage, pieces, multipart)
+    def put(self, key: str, lineage: Lineage, pieces: Iterable[Any], part_bytes: int) -> None:
+        self._upload("put", key, lineage, pieces, part_bytes)
 
     def put_if(
         self, key: str, lineage: Lineage, pieces: Iterable[Any], expected: ObjectVersion | None
@@ -74,8 +74,8 @@ class HelperClient:
     def delete(self, keys: list[str]) -> None:
         self._call("delete", keys)
 
-    def pages(self, prefix: str, after: str | None) -> Iterator[list[Entry]]:
-        with self._channel("pages", prefix, after) as channel:
+    def pages(self, prefix: str) -> Iterator[list[Entry]]:
+        with self._channel("pages", prefix) as channel:
             while page := _receive(channel):
                 yield page
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 from shardwise.errors import StoreError
+from shardwise.format.documents import METADATA_KEYS
 from shardwise.stores.base import (
     ANY_VERSION,
     Access,
@@ -16,6 +17,7 @@ from shardwise.stores.base import (
     Entry,
     Fetched,
     Part,
+    SizedParts,
     Store,
     Version,
     clean_path,
@@ -25,7 +27,7 @@ from shardwise.stores.remote import writing
 from shardwise.stores.remote.client import PART_BYTES, ObjectVersion
 from shardwise.stores.remote.connection import Connection
 from shardwise.stores.remote.failures import Absent
-from shardwise.stores.remote.reading import describe, list_pages, read_range
+from shardwise.stores.remote.reading import RangeSupport, describe, list_pages, read_range
 
 _DELETE_BATCH = 1000
 
@@ -39,6 +41,7 @@ class RemoteStore(Store):
         self._connection, self._path, self.access = connection, path, access
         self._prefix = f"{path}/" if path else ""
         self.can_list = connection.settings.service != "http"
+        self._ranges = RangeSupport(takes_suffixes=connection.settings.service != "az")
 
     def __str__(self) -> str:
         return f"{self._connection.settings.root}/{self._path}".rstrip("/")
@@ -56,7 +59,9 @@ class RemoteStore(Store):
     ) -> Fetched | None:
         expected = version if isinstance(version, ObjectVersion) else None
         try:
-            found, data = read_range(self._connection, self._prefix + key, start, stop, expected)
+            found, data = read_range(
+                self._connection, self._ranges, self._prefix + key, start, stop, expected
+            )
         except Absent:
             if expected:
                 raise Conflict from None
@@ -65,12 +70,12 @@ class RemoteStore(Store):
             raise Conflict
         if len(data) != len(range(found.size)[start:stop]):
             raise StoreError(f"Cannot read {self}/{key}: the server's reply has the wrong length.")
-        if not (found.etag or found.modified):
-            self._connection.names_versions = False
+        if not (found.etag or found.modified or key in METADATA_KEYS):
+            self._ranges.names_versions = False
         return Fetched(data, found.size, found)
 
     def reads_ranges(self) -> bool:
-        return self._connection.takes_ranges and self._connection.names_versions
+        return self._ranges.takes_ranges and self._ranges.names_versions
 
     def stat(self, key: str) -> Entry | None:
         try:
@@ -123,7 +128,8 @@ class RemoteStore(Store):
         if parts is None:
             writing.delete(connection, [key])
         else:
-            writing.put(connection, key, _pieces(parts))
+            nbytes = parts.nbytes if isinstance(parts, SizedParts) else 0
+            writing.put(connection, key, _pieces(parts), nbytes)
 
     def _gathered(self, key: str, pieces: Iterator[Any]) -> list[Any]:
         """A conditional put is one request, whose body must be in memory."""

@@ -9,10 +9,11 @@ import itertools
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from shardwise.errors import StoreError
-from shardwise.stores.base import Conflict
+from shardwise.stores.base import Conflict, Overtaken, UnknownOutcome
 from shardwise.stores.remote.client import PART_BYTES, Lineage, ObjectVersion
 from shardwise.stores.remote.connection import Connection
 from shardwise.stores.remote.failures import Absent, Unanswered, Unsupported
@@ -20,6 +21,8 @@ from shardwise.stores.strays import TEMPORARY_SUFFIX
 
 # S3 allows 2 KB of user metadata, and each read of the object carries it.
 _LINEAGE_LENGTH = 48
+# S3 and Google take 10,000 parts of up to 5 GiB, and Azure more parts of up to 4,000 MiB.
+_MAX_PARTS, _MAX_PART_BYTES = 10_000, 4000 << 20
 
 
 def current_version(connection: Connection, key: str) -> ObjectVersion | None:
@@ -28,16 +31,25 @@ def current_version(connection: Connection, key: str) -> ObjectVersion | None:
     return None
 
 
-def put(connection: Connection, key: str, pieces: Iterator[Any]) -> None:
-    """Replace an object whatever it was. A large one streams as a multipart upload."""
+def put(connection: Connection, key: str, pieces: Iterator[Any], nbytes: int = 0) -> None:
+    """Replace an object whatever it was. A large one streams as a multipart upload.
+
+    The parts of an upload have one size, so an object of over 156 GiB must announce its `nbytes`.
+    """
+    part_bytes = max(PART_BYTES, nbytes // _MAX_PARTS + 1)
+    if part_bytes > _MAX_PART_BYTES:
+        raise StoreError(
+            f"{_url(connection, key)} would have about {nbytes:,} bytes, and an upload can have "
+            f"{_MAX_PARTS * _MAX_PART_BYTES:,}."
+        )
     head, size, token = [], 0, _new_token()
     while size <= PART_BYTES and (piece := next(pieces, None)) is not None:
         head.append(piece)
         size += len(piece)
     body = itertools.chain(_draining(head), pieces)
     try:
-        connection.client.put(key, (token,), body, size > PART_BYTES)
-    except (Absent, Unanswered):
+        connection.client.put(key, (token,), body, part_bytes if size > PART_BYTES else 0)
+    except (Absent, Overtaken, Unanswered):
         # Completing a multipart upload a second time fails, even if the first time worked.
         now = current_version(connection, key)
         if not (now and token in now.lineage):
@@ -54,7 +66,7 @@ def put_if(
     def attempt() -> None:
         nonlocal unanswered
         try:
-            return connection.client.put_if(key, lineage, pieces, expected)
+            return connection.client.put_if(key, lineage, pieces, _spelled(connection, expected))
         except Unanswered as error:
             failure, unanswered = error, True
         except Conflict:
@@ -62,16 +74,16 @@ def put_if(
         try:
             now = current_version(connection, key)
         except Unanswered as error:
-            raise StoreError(f"{error} A write to it may or may not have happened.") from None
+            raise UnknownOutcome(f"{error} A write to it may or may not have happened.") from None
         if now and token in now.lineage:
             return None
         if now == expected:
             raise failure
         if not unanswered or (now and basis[0] in now.lineage):
             raise Conflict
-        raise StoreError(
-            f"The reply to a write of {_url(connection, key)} was lost, and another writer has "
-            "replaced it since. The write may or may not have happened, so it was not repeated."
+        raise UnknownOutcome(
+            f"The reply to a write of {_url(connection, key)} was lost, and what is there now "
+            "bears no sign of it. The write may or may not have happened, so it was not repeated."
         )
 
     connection.retry(attempt)
@@ -97,8 +109,12 @@ def _probe(connection: Connection, folder: str) -> bool:
     other = ObjectVersion(f'"{"0" * 32}"', "1", 0, 0, ())
     try:
         put(connection, key, iter([b"?"]))
-        if _refuses(connection, key, None) and _refuses(connection, key, other):
-            return _refuses(connection, absent, other)
+        for is_bare in (False, True):
+            connection.wants_bare_etags = is_bare
+            if _accepts_current(connection, key):
+                if _refuses(connection, key, None) and _refuses(connection, key, other):
+                    return _refuses(connection, absent, other)
+                break
     except Unsupported:
         pass
     finally:
@@ -111,12 +127,31 @@ def _probe(connection: Connection, folder: str) -> bool:
     )
 
 
+def _accepts_current(connection: Connection, key: str) -> bool:
+    def attempt() -> None:
+        current = _spelled(connection, connection.client.head(key))
+        connection.client.put_if(key, (), [b"?"], current)
+
+    try:
+        connection.retry(attempt)
+    except Conflict:
+        return False
+    return True
+
+
 def _refuses(connection: Connection, key: str, expected: ObjectVersion | None) -> bool:
+    expected = _spelled(connection, expected)
     try:
         connection.retry(lambda: connection.client.put_if(key, (), [b"?"], expected))
     except (Conflict, Absent):
         return True
     return False
+
+
+def _spelled(connection: Connection, version: ObjectVersion | None) -> ObjectVersion | None:
+    if version and version.etag and connection.wants_bare_etags:
+        return replace(version, etag=version.stamp)
+    return version
 
 
 def _new_token() -> str:
