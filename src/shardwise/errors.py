@@ -1,5 +1,8 @@
 """Every error that shardwise raises on purpose. Each is also the builtin a caller would catch."""
 
+import os
+import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -61,3 +64,21 @@ def needs_extra(extra: str) -> Iterator[None]:
             f"This needs the package {error.name!r}. "
             f'In the shardwise folder, run: pip install ".[{extra}]"'
         ) from error
+
+
+_muting = threading.RLock()
+
+
+@contextmanager
+def muted(category: type[Warning] = Warning) -> Iterator[None]:
+    """Threads take turns: two `catch_warnings` that overlap would leave the program muted."""
+    with _muting, warnings.catch_warnings(action="ignore", category=category):
+        yield
+
+
+def _renew_lock() -> None:
+    global _muting
+    _muting = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)

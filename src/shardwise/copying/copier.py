@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol
 from shardwise.copying.any_array import StoredCells, stored_behind
 from shardwise.copying.dataset import ArrayNode, Dataset
 from shardwise.copying.plan import Fill, plan_dataset, plan_fill
-from shardwise.copying.raw_chunks import same_compressors
+from shardwise.copying.keep_codecs import kept_codecs
 from shardwise.copying.run import run_fills
 from shardwise.copying.text_size import text_nbytes
 from shardwise.engine.stored_array import StoredArray
@@ -220,7 +220,7 @@ def _new_array(
     cells = node.cells
     if isinstance(compressors, str) and compressors.strip().lower() == "keep":
         source = stored_behind(cells)
-        compressors = same_compressors(source.metadata) if source else "auto"
+        compressors = kept_codecs(source.metadata, layout.chunks) if source else "auto"
     metadata = new_array(
         tuple(cells.shape),
         storable_dtype(cells.dtype),

@@ -3,15 +3,15 @@
 import json
 import math
 import threading
-import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.errors import MetadataError
+from shardwise.errors import MetadataError, muted
 from shardwise.format.codecs import Pipeline, split_transposes
 from shardwise.format.documents import V2_ARRAY_KEY, V3_KEY, named
+from shardwise.format.dtypes import for_zarr_python
 from shardwise.format.geometry import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.selection import Indices
@@ -31,6 +31,9 @@ class ForeignCodec:
         if metadata.zarr_format == 3:
             document["chunk_grid"] = {"name": "regular", "configuration": {"chunk_shape": chunks}}
             document["chunk_key_encoding"] = {"name": "v2", "configuration": {"separator": "."}}
+            document["data_type"], document["fill_value"] = for_zarr_python(
+                document["data_type"], document["fill_value"]
+            )
             document["codecs"] = list(map(_respelled, codecs))
         else:
             filters = list(metadata.codecs)
@@ -45,7 +48,7 @@ class ForeignCodec:
             V3_KEY if metadata.zarr_format == 3 else V2_ARRAY_KEY: json.dumps(document)
         }
         try:
-            with warnings.catch_warnings(action="ignore"):  # That a codec awaits a specification.
+            with muted():  # That a codec awaits a specification.
                 self._metadata = self._open()
         except Exception as error:  # Each codec has its own kinds.
             raise MetadataError(f"{where}: cannot use this array's codecs: {error}") from error

@@ -10,6 +10,7 @@ from shardwise.format.documents import Document, named
 from shardwise.format.dtypes import has_fixed_size
 
 SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
+_GDAL_SHUFFLES = ("NONE", "BYTE", "BIT")
 BLOSC_COMPRESSORS = ("zstd", "lz4", "lz4hc", "zlib", "blosclz")
 
 
@@ -60,6 +61,24 @@ def v3_pipeline(codecs: Sequence[Any], dtype: np.dtype[Any], rank: int) -> Pipel
     if endian not in ("little", "big"):
         raise ValueError(f"the byte order {endian!r} is neither 'little' nor 'big'")
     return _pipeline(order, dtype.newbyteorder(">") if endian == "big" else dtype, stages)
+
+
+def respelled_v2(codec: Document, dtype: np.dtype[Any]) -> Document:
+    """A codec as numcodecs spells it, where netCDF-C and GDAL have their own ways."""
+    codec = {  # netCDF-C writes numbers as text.
+        key: int(value) if isinstance(value, str) and value.removeprefix("-").isdecimal() else value
+        for key, value in codec.items()
+    }
+    name, level = codec["id"], codec.get("level")
+    if name == "shuffle" and codec.get("elementsize") == 0:  # netCDF-C means the type's size.
+        codec["elementsize"] = dtype.itemsize
+    elif name == "zstd" and isinstance(level, int) and level >= 1 << 31:  # It has no signs.
+        codec["level"] = level - (1 << 32)
+    elif name == "blosc" and (word := str(codec.get("shuffle")).upper()) in _GDAL_SHUFFLES:
+        codec["shuffle"] = _GDAL_SHUFFLES.index(word)
+    elif name == "lzma":  # GDAL's setting, which the stream itself states too.
+        codec.pop("delta", None)
+    return codec
 
 
 def v2_pipeline(

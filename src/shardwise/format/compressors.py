@@ -1,5 +1,6 @@
 """The codecs of a new array, from the `compressors` that a user gives."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,14 @@ Compressors = Any
 LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 CRC32C = {"name": "crc32c"}
 
+# Codecs that work on an array's values, and those that turn them into bytes.
+_FILTERS = (
+    *("transpose", "bitround", "scale_offset", "cast_value"),
+    *(f"numcodecs.{name}" for name in ("astype", "bitround", "delta", "fixedscaleoffset")),
+    *("numcodecs.packbits", "numcodecs.quantize"),
+)
+_SERIALIZERS = ("bytes", "vlen-utf8", "vlen-bytes", "numcodecs.pcodec", "numcodecs.zfpy")
+
 _DEFAULT_LEVELS = {"zstd": 3, "gzip": 5, "blosc-zstd": 1} | {
     f"blosc-{name}": 5 for name in BLOSC_COMPRESSORS if name != "zstd"
 }
@@ -28,9 +37,12 @@ def chunk_codecs(compressors: Compressors, dtype: np.dtype[Any]) -> list[Documen
         compressors = compressors.split(",")
     elif not isinstance(compressors, list | tuple):
         compressors = [compressors]
-    serializer = {"T": {"name": "vlen-utf8"}, "O": {"name": "vlen-bytes"}}
-    codecs = [_codec(compressor, dtype) for compressor in compressors]
-    return [serializer.get(dtype.kind, LITTLE_ENDIAN), *filter(None, codecs)]
+    serializer: dict[str, Document] = {"T": {"name": "vlen-utf8"}, "O": {"name": "vlen-bytes"}}
+    codecs = list(filter(None, (_codec(compressor, dtype) for compressor in compressors)))
+    if not any(codec["name"] in _SERIALIZERS for codec in codecs):
+        filters = list(itertools.takewhile(lambda codec: codec["name"] in _FILTERS, codecs))
+        codecs.insert(len(filters), serializer.get(dtype.kind, LITTLE_ENDIAN))
+    return codecs
 
 
 def describe_codecs(codecs: list[Any]) -> str:

@@ -1,12 +1,13 @@
 """Data types and fill values. Numbers are ours; zarr-python knows the rest."""
 
-import warnings
+import base64
+import re
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardwise.errors import ArgumentError
+from shardwise.errors import ArgumentError, muted
 
 _NUMBERS = frozenset(
     ["bool", "float16", "float32", "float64", "complex64", "complex128"]
@@ -25,6 +26,8 @@ def parse_type(name: Any, fill: Any, zarr_format: int, object_codec: str | None 
 
     from zarr.dtype import data_type_registry
 
+    if zarr_format == 3:
+        name, fill = for_zarr_python(name, fill)
     spec = name if zarr_format == 3 else {"name": name, "object_codec_id": object_codec}
     zarr_type = data_type_registry.match_json(spec, zarr_format=3 if zarr_format == 3 else 2)
     value = np.zeros((), zarr_type.to_native_dtype())
@@ -34,6 +37,23 @@ def parse_type(name: Any, fill: Any, zarr_format: int, object_codec: str | None 
     else:
         value[()] = zarr_type.from_json_scalar(fill, zarr_format=3 if zarr_format == 3 else 2)
     return value
+
+
+def for_zarr_python(name: Any, fill: Any) -> tuple[Any, Any]:
+    """A v3 type and its fill value, with registered forms respelled as zarr-python 3.1 has them."""
+    if isinstance(name, dict) and name.get("name") == "struct":
+        types = {field["name"]: field["data_type"] for field in name["configuration"]["fields"]}
+        fields = [[key, for_zarr_python(kind, None)[0]] for key, kind in types.items()]
+        if isinstance(fill, dict):
+            fill = list(b"".join(parse_type(t, fill[key], 3).tobytes() for key, t in types.items()))
+        name = {"name": "structured", "configuration": {"fields": fields}}
+    elif name == "bytes":
+        name = "variable_length_bytes"
+    elif isinstance(name, str) and re.fullmatch(r"r\d+", name) and int(name[1:]) % 8 == 0:
+        name = {"name": "raw_bytes", "configuration": {"length_bytes": int(name[1:]) // 8}}
+    else:
+        return name, fill
+    return name, base64.b64encode(bytes(fill)).decode() if isinstance(fill, list) else fill
 
 
 def _parse_number(fill: Any, dtype: np.dtype[Any]) -> Any:
@@ -82,8 +102,9 @@ def dump_type(dtype: np.dtype[Any], fill: Any) -> tuple[Any, Any]:
             raise ValueError('for text pass dtype=str, and for bytes pass fill_value=b"".')
         zarr_type = VariableLengthBytes() if is_bytes else parse_dtype(dtype, zarr_format=3)
         scalar = zarr_type.default_scalar() if fill is None else zarr_type.cast_scalar(fill)
-        with warnings.catch_warnings(action="ignore"):  # That some types await a specification.
-            return zarr_type.to_json(3), zarr_type.to_json_scalar(scalar, zarr_format=3)
+        with muted():  # That some types await a specification.
+            name = "bytes" if is_bytes else zarr_type.to_json(3)
+            return name, zarr_type.to_json_scalar(scalar, zarr_format=3)
     except (TypeError, ValueError, OverflowError) as error:
         raise ArgumentError(
             f"Zarr cannot store dtype {dtype} with fill_value {fill!r}: {error}"

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from shardwise.errors import ArgumentError, MetadataError
 from shardwise.format import limits
-from shardwise.format.codecs import Pipeline, split_transposes, v2_pipeline, v3_pipeline
+from shardwise.format.codecs import Pipeline, respelled_v2, split_transposes, v2_pipeline, v3_pipeline
 from shardwise.format.compressors import CRC32C, LITTLE_ENDIAN, Compressors, chunk_codecs
 from shardwise.format.documents import Document, named, to_json
 from shardwise.format.dtypes import dump_type, has_fixed_size, parse_type
@@ -182,7 +182,7 @@ def _parse_v2(document: Document, shape: Shape) -> ArrayMetadata:
     codecs = [*(document.get("filters") or []), *filter(None, [document.get("compressor")])]
     object_codec = codecs[0]["id"] if codecs and document["dtype"] == "|O" else None
     fill = parse_type(document["dtype"], document.get("fill_value"), 2, object_codec)
-    codecs = [_respelled_from_netcdf(codec, fill.dtype) for codec in codecs]
+    codecs = [respelled_v2(codec, fill.dtype) for codec in codecs]
     names = document.get("attributes", {}).get("_ARRAY_DIMENSIONS")
     return ArrayMetadata(
         document,
@@ -195,17 +195,6 @@ def _parse_v2(document: Document, shape: Shape) -> ArrayMetadata:
         key_separator=document.get("dimension_separator") or ".",
         dimension_names=tuple(names) if _are_names(names, len(shape)) else None,
     )
-
-
-def _respelled_from_netcdf(codec: Document, dtype: np.dtype[Any]) -> Document:
-    """netCDF-C writes numbers as text, and a shuffle's `elementsize` of 0 for the type's size."""
-    codec = {
-        key: int(value) if isinstance(value, str) and value.removeprefix("-").isdecimal() else value
-        for key, value in codec.items()
-    }
-    if codec["id"] == "shuffle" and codec.get("elementsize") == 0:
-        codec["elementsize"] = dtype.itemsize
-    return codec
 
 
 def _parse_v3(document: Document, shape: Shape) -> ArrayMetadata:

@@ -20,6 +20,7 @@ LABELS = "labels"  # The group in an image that holds its label images.
 XML_NAME = "METADATA.ome.xml"
 
 _SET_ASIDE = "unlisted_datasets"
+_LEVEL_OF_0_6 = {"coordinateTransformations": [{"output": {"name": "physical"}}]}
 _AXIS_TYPES = {
     **dict.fromkeys(["t", "time"], "time"),
     **dict.fromkeys(["c", "channel"], "channel"),
@@ -117,11 +118,28 @@ def read_image(attributes: Mapping[str, Any], where: str) -> Image | None:
 
 def read_axes(multiscale: Document) -> tuple[Document, ...]:
     """Before 0.3 there were always five axes, and in 0.3 they were only names."""
-    systems = multiscale.get("coordinateSystems")
-    axes = systems[0]["axes"] if systems else multiscale.get("axes") or AXIS_ORDER
+    system = _own_system(multiscale)
+    axes = system["axes"] if system else multiscale.get("axes") or AXIS_ORDER
     return tuple(
         new_axis(axis) if isinstance(axis, str) else new_axis(axis["name"]) | axis for axis in axes
     )
+
+
+def _own_system(multiscale: Document) -> Document | None:
+    """From 0.6 on, the coordinate system that the levels name as their output."""
+    if not (systems := multiscale.get("coordinateSystems")):
+        return None
+    output = _first_step(multiscale["datasets"][0]).get("output")
+    name = output.get("name") if isinstance(output, dict) else output
+    named = [system for system in systems if system.get("name") == name]
+    if not named and len(systems) > 1:
+        raise ValueError(f"the levels' output {name!r} is none of the coordinate systems")
+    own: Document = (named or systems)[0]
+    return own
+
+
+def _first_step(dataset: Document) -> Document:
+    return (dataset.get("coordinateTransformations") or [{}])[0]
 
 
 def read_level(dataset: Document, rank: int, shared: Sequence[Document] = ()) -> Level:
@@ -178,11 +196,11 @@ def with_level(attributes: Document, axes: Sequence[Document], level: Level) -> 
     """The first multiscale image gets these axes, and this one level with all its transforms."""
     first = multiscales_of(attributes := copy.deepcopy(attributes))[0]
     first["datasets"] = [dump_level(level, like=first["datasets"][0])]
-    if not (systems := first.get("coordinateSystems")):
+    if not (system := _own_system(first)):
         first["axes"] = list(axes)
         first.pop("coordinateTransformations", None)
     elif tuple(axes) != read_axes(first):  # The ways to other systems begin at the old axes.
-        first["coordinateSystems"] = [systems[0] | {"axes": list(axes)}]
+        first["coordinateSystems"] = [system | {"axes": list(axes)}]
         first.pop("coordinateTransformations", None)
     return attributes
 
@@ -338,7 +356,7 @@ def dump_level(level: Level, like: Document | None = None) -> Document:
     steps: list[Document] = [{"type": "scale", "scale": list(level.scale)}]
     if any(level.translation):
         steps.append({"type": "translation", "translation": list(level.translation)})
-    model = ((like or {}).get("coordinateTransformations") or [{}])[0]
+    model = _first_step(like or {})
     if "output" in model:
         source = level.path if isinstance(model.get("input"), str) else {"path": level.path}
         whole = {"type": "sequence", "transformations": steps} if len(steps) > 1 else steps[0]
@@ -350,6 +368,25 @@ def dump_image(image: Image) -> Document:
     """What a new image has under "ome"."""
     multiscale = {"axes": list(image.axes), "datasets": list(map(dump_level, image.levels))}
     return {"version": VERSION, "multiscales": [multiscale]}
+
+
+def in_version_of(attributes: Document, above: Mapping[str, Any]) -> Document:
+    """Keys of 0.5 take the version and form of a later group above: a hierarchy has one version."""
+    version = version_of(above)
+    if version_of(attributes) != VERSION or not str(version).startswith("0.6"):
+        return attributes
+    attributes = with_keys(copy.deepcopy(attributes), {"version": version})
+    models = (entry["datasets"][0] for entry in multiscales_of(above))
+    like = next((level for level in models if "output" in _first_step(level)), _LEVEL_OF_0_6)
+    output = _first_step(like)["output"]
+    for entry in multiscales_of(attributes):
+        axes, shared = read_axes(entry), entry.pop("coordinateTransformations", None) or []
+        levels = [read_level(level, len(axes), shared) for level in entry["datasets"]]
+        name = output["name"] if isinstance(output, dict) else output
+        entry.pop("axes", None)
+        entry["coordinateSystems"] = [{"name": name, "axes": list(axes)}]
+        entry["datasets"] = [dump_level(level, like) for level in levels]
+    return attributes
 
 
 def archive_comment(version: str) -> Document:

@@ -5,6 +5,7 @@ import math
 import re
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from posixpath import basename, dirname, join, normpath, split
 from typing import Any
@@ -24,6 +25,10 @@ def upgraded(dataset: Dataset) -> Dataset:
     for path, attributes in groups.items():
         if basename(folder := dirname(path)) == "labels":
             upgrade.match_levels(path, attributes, groups[dirname(folder)])
+    above: dict[str, Document] = {}  # The attributes of the nearest group with OME keys.
+    for path in sorted(groups):
+        groups[path] = upgrade.match_version(path, groups[path], above.get(dirname(path), {}))
+        above[path] = groups[path] if ome.has_keys(groups[path]) else above.get(dirname(path), {})
     for note, paths in upgrade.notes.items():
         more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
         warnings.warn(f"{join(str(dataset.places[0]), min(paths))}{more}: {note}.", stacklevel=2)
@@ -72,6 +77,13 @@ class _Upgrade:
             if len(multiscale["datasets"]) > count:
                 self.notes["levels that its image lacks are kept, but no longer listed"].add(path)
                 ome.set_aside_levels(multiscale, count)
+
+    def match_version(self, path: str, attributes: Document, above: Document) -> Document:
+        with suppress(*_UNTIDY):  # That is noted already.
+            if (matched := ome.in_version_of(attributes, above)) is not attributes:
+                self.notes["the OME version is now that of the group above"].add(path)
+            return matched
+        return attributes
 
     def _is_image(self, path: str) -> bool:
         entries = ome.multiscales_of(self._groups[path])

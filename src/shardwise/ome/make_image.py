@@ -3,13 +3,14 @@
 import os
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardwise.array import Array, stored_of
 from shardwise.copying.dataset import Dataset
 from shardwise.engine.stored_array import StoredArray
-from shardwise.errors import ArgumentError, ExistsError, ReadOnlyError
+from shardwise.errors import MetadataError, StoreError, ArgumentError, ExistsError, ReadOnlyError
 from shardwise.format import ome
 from shardwise.format.axes import PerAxis
 from shardwise.format.documents import Document, group_document, is_array
@@ -102,7 +103,7 @@ def as_images(dataset: Dataset, is_label: bool, owner: Owner | None) -> Dataset:
             keys = new_image(node, name, f"{where}/{name}", is_label)
         names = tuple(axis["name"] for axis in ome.read_axes(ome.multiscales_of(keys)[0]))
         arrays = arrays | {name: replace(node, dimension_names=names)}
-        attributes = ome.with_keys(attributes, keys)
+        attributes = ome.in_version_of(ome.with_keys(attributes, keys), _keys_above(where))
     if is_label or owner:
         first = ome.first_level_path(attributes)
         if (dtype := arrays[first].cells.dtype).kind not in "iu":
@@ -121,9 +122,11 @@ def list_label(label: Store) -> None:
 
     def listed(document: Document) -> Document:
         attributes = document.get("attributes") or {}
-        return document | {"attributes": ome.with_label(attributes, _name(label))}
+        attributes = ome.with_label(attributes, _name(label))
+        return document | {"attributes": ome.in_version_of(attributes, own)}
 
     if folder := label.parent():
+        own = _attributes(label)
         create_node(folder, group_document())
         update_node(folder, listed)
 
@@ -185,6 +188,16 @@ def _moving_folder(store: Store) -> Store:
 
 def _attributes(store: Store) -> Document:
     return (find_node(store) or {}).get("attributes") or {}
+
+
+def _keys_above(group: Store) -> Document:
+    """The attributes of the well, or of the image or plate, that a group lies in."""
+    parent = group.parent()
+    for place in (parent, parent and parent.parent()):
+        with suppress(MetadataError, StoreError):  # What lies above may be none of the user's.
+            if place and ome.has_keys(attributes := _attributes(place)):
+                return attributes
+    return {}
 
 
 def _name(store: Store) -> str:

@@ -6,7 +6,9 @@ xarray has no entry point for accessors, and it loads those for backends only on
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -17,8 +19,9 @@ if TYPE_CHECKING:
 def offer_accessor() -> None:
     if "xarray" in sys.modules:
         _register(sys.modules["xarray"])
-    else:
-        sys.meta_path.insert(0, _Finder())
+    else:  # An earlier import of shardwise may have left its own.
+        others = [finder for finder in sys.meta_path if type(finder).__module__ != __name__]
+        sys.meta_path[:] = [_Finder(), *others]
 
 
 def _register(xarray: ModuleType) -> None:
@@ -26,18 +29,24 @@ def _register(xarray: ModuleType) -> None:
         return importlib.import_module("shardwise.integrations.xarray.accessor").Accessor(array)
 
     # `sys.modules` may also hold None, or a stand-in, for a package.
-    if hasattr(xarray, "DataArray") and not hasattr(xarray.DataArray, "shardwise"):
-        xarray.register_dataarray_accessor("shardwise")(accessor)
+    with suppress(AttributeError):
+        if not hasattr(xarray.DataArray, "shardwise"):
+            xarray.register_dataarray_accessor("shardwise")(accessor)
 
 
 class _Finder:
     """Finds xarray as the other finders do, and has its loader register the accessor."""
 
+    _is_asking = False  # Another package's finder may in turn ask all others, and so this one.
+
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != "xarray":
+        if name != "xarray" or self._is_asking or name in sys.modules:
             return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _Finder))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        self._is_asking = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_asking = False
         if spec and spec.loader:
             spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
         return spec

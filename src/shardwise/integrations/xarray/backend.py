@@ -1,30 +1,15 @@
 """`xr.open_dataset(path, engine="shardwise")`.
 
-xarray's own Zarr backend interprets a copy of the metadata in memory, so that the two cannot
-disagree. Only the values come from us.
+xarray loads this entry point for all of its users, so all else is imported only when it is chosen.
 """
 
-import json
+from __future__ import annotations
+
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
-from xarray.backends import (
-    AbstractDataStore,
-    BackendArray,
-    BackendEntrypoint,
-    StoreBackendEntrypoint,
-    ZarrStore,
-)
-from xarray.core import indexing
-
-# xarray imports every backend when it opens any file, so the engine is imported only when used.
-import shardwise
-
-if TYPE_CHECKING:
-    from shardwise import Array, Group
+from xarray.backends import BackendEntrypoint
 
 
 class Backend(BackendEntrypoint):
@@ -40,139 +25,18 @@ class Backend(BackendEntrypoint):
         filename_or_obj: Any,
         *,
         drop_variables: str | Iterable[str] | None = None,
-        group: str | None = None,
-        storage_options: Any = None,
-        consolidated: bool | None = None,
-        **decoders: Any,
+        **arguments: Any,
     ) -> xr.Dataset:
-        root = _open_root(filename_or_obj, group, storage_options, consolidated)
-        [(_, arrays)] = _groups(root, consolidated, deep=False).values()
-        return _dataset(root, arrays, drop_variables=drop_variables, **decoders)
+        from shardwise.integrations.xarray.open_lazily import open_groups
 
-    def open_groups_as_dict(
-        self,
-        filename_or_obj: Any,
-        *,
-        group: str | None = None,
-        storage_options: Any = None,
-        consolidated: bool | None = None,
-        **decoders: Any,
-    ) -> dict[str, xr.Dataset]:
-        root = _open_root(filename_or_obj, group, storage_options, consolidated)
-        # As in xarray's backends, paths are relative if a group was named.
-        return {
-            (path or ".") if group else f"/{path}": _dataset(node, arrays, **decoders)
-            for path, (node, arrays) in _groups(root, consolidated, deep=True).items()
-        }
+        arguments["drop_variables"] = drop_variables
+        [dataset] = open_groups(filename_or_obj, deep=False, **arguments).values()
+        return dataset
+
+    def open_groups_as_dict(self, filename_or_obj: Any, **arguments: Any) -> dict[str, xr.Dataset]:
+        from shardwise.integrations.xarray.open_lazily import open_groups
+
+        return open_groups(filename_or_obj, deep=True, **arguments)
 
     def open_datatree(self, filename_or_obj: Any, **arguments: Any) -> xr.DataTree:
         return xr.DataTree.from_dict(self.open_groups_as_dict(filename_or_obj, **arguments))
-
-
-class StoredValues(BackendArray):
-    """A stored array under xarray's lazy indexing."""
-
-    def __init__(self, array: "Array", dtype: np.dtype[Any]) -> None:
-        self.array, self.shape, self.dtype = array, array.shape, dtype
-
-    def __getitem__(self, key: indexing.ExplicitIndexer) -> NDArray[Any]:
-        from shardwise.array import stored_of
-        from shardwise.jobs.source import check_still_there
-
-        indexer = self.array.oindex
-        if isinstance(key, indexing.VectorizedIndexer):
-            indexer = self.array.vindex
-        read = self.array if isinstance(key, indexing.BasicIndexer) else indexer
-        check_still_there(stored_of(self.array), values := read[key.tuple])
-        return np.asarray(values, self.dtype)
-
-
-class _Variables(AbstractDataStore):
-    def __init__(self, group: "Group", arrays: dict[str, "Array"]) -> None:
-        self._arrays, self._described = arrays, _described(group, arrays)
-
-    def get_attrs(self) -> Any:
-        return self._described.get_attrs()
-
-    def get_variables(self) -> dict[str, Any]:
-        from shardwise.group import store_of
-
-        variables = {}
-        for name, array in self._arrays.items():
-            try:
-                theirs = self._described.open_store_variable(name)
-            except KeyError as error:
-                error.add_note(f"The array is {store_of(array)}.")
-                raise
-            values = indexing.LazilyIndexedArray(StoredValues(array, theirs.dtype))
-            encoding = theirs.encoding | {"source": str(store_of(array))}
-            variables[name] = xr.Variable(theirs.dims, values, theirs.attrs, encoding)
-        return variables
-
-
-def _open_root(
-    source: Any, group: str | None, storage_options: Any, consolidated: bool | None
-) -> "Group":
-    from shardwise.group import store_of
-
-    root = shardwise.open_group(source, storage_options=storage_options)
-    if not (group and group.strip("/")):
-        return root
-    member = store_of(root).child(group) if consolidated is False else root[group]
-    return shardwise.open_group(member)
-
-
-def _groups(
-    root: "Group", consolidated: bool | None, *, deep: bool
-) -> dict[str, tuple["Group", dict[str, "Array"]]]:
-    """`root`, and if `deep` the groups below it, each with its arrays."""
-    from shardwise.group import as_node, store_of
-    from shardwise.nodes.walk import walk_members
-    from shardwise.threads import map_all
-
-    store = store_of(root)
-    catalog = None if consolidated is False else root._catalog
-    if catalog is None:
-        nodes = {n.path: as_node(n.store, n.document) for n in walk_members(store, deep=deep)}
-    else:
-        paths = sorted(path for path in catalog if deep or "/" not in path)
-        nodes = dict(zip(paths, map_all(root.__getitem__, paths, store.concurrency), strict=True))
-    groups: dict[str, tuple[Group, dict[str, Array]]] = {"": (root, {})}
-    for path, node in nodes.items():
-        parent, _, name = path.rpartition("/")
-        if parent in groups and isinstance(node, shardwise.Array):
-            groups[parent][1][name] = node
-        elif parent in groups and isinstance(node, shardwise.Group) and deep:
-            groups[path] = (node, {})
-    return groups
-
-
-def _dataset(
-    group: "Group", arrays: dict[str, "Array"], drop_variables: Any = None, **decoders: Any
-) -> xr.Dataset:
-    dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
-    kept = {name: array for name, array in arrays.items() if name not in dropped}
-    return StoreBackendEntrypoint().open_dataset(_Variables(group, kept), **decoders)
-
-
-def _described(group: "Group", arrays: dict[str, "Array"]) -> Any:
-    """xarray's Zarr store over the documents alone."""
-    from zarr.buffer.cpu import Buffer
-    from zarr.storage import MemoryStore
-
-    from shardwise.format import documents
-    from shardwise.group import document_of
-
-    files = {}
-    nodes: dict[str, Array | Group] = {f"{name}/": array for name, array in arrays.items()}
-    for prefix, node in (nodes | {"": group}).items():
-        document = document_of(node)
-        document.pop("consolidated_metadata", None)
-        key = documents.V3_KEY
-        if document["zarr_format"] == 2:
-            files[prefix + documents.V2_ATTRIBUTES_KEY] = document.pop("attributes")
-            key = documents.V2_ARRAY_KEY if prefix else documents.V2_GROUP_KEY
-        files[prefix + key] = document
-    store = MemoryStore({k: Buffer.from_bytes(json.dumps(v).encode()) for k, v in files.items()})
-    version = document_of(group)["zarr_format"]
-    return ZarrStore.open_group(store, mode="r", consolidated=False, zarr_format=version)

@@ -1,48 +1,22 @@
-"""A codec pipeline that sends zarr-python's reads and writes through the engine."""
+"""The entry point for zarr-python, which loads it for all of its users. It must always import."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any
 
-from zarr.core.array import create_codec_pipeline
-from zarr.core.codec_pipeline import BatchedCodecPipeline
-
-if TYPE_CHECKING:
-    from shardwise.integrations.zarr.bridge import Bridge
+__all__ = ["CodecPipeline"]
 
 
-class CodecPipeline(BatchedCodecPipeline):
-    """Select it with `zarr.config.set({"codec_pipeline.path": "shardwise.CodecPipeline"})`.
+def _stand_in(cause: Exception) -> Any:
+    def refuse(*_: Any, **__: Any) -> None:
+        raise ImportError(
+            f"shardwise.CodecPipeline does not work with this version of zarr-python ({cause}). "
+            "Upgrade shardwise, or leave the setting codec_pipeline.path at its default."
+        ) from cause
 
-    It serves arrays of numbers in a folder, a bucket or a ZIP file. All else goes to zarr-python's
-    own pipeline.
-    """
+    methods = dict.fromkeys(("__init__", "from_codecs", "from_array_metadata_and_store"), refuse)
+    return type("CodecPipeline", (), {"__module__": "shardwise", **methods})
 
-    __module__ = "shardwise"  # zarr-python registers a pipeline under its module's name.
 
-    _bridge: "Bridge | None" = None
-
-    @classmethod
-    def from_array_metadata_and_store(cls, array_metadata: Any, store: Any) -> Self:
-        # zarr-python imports this module even for users who do not select it, so it stays light.
-        from shardwise.integrations.zarr.bridge import bridge_to
-
-        codecs: Any = create_codec_pipeline(array_metadata)
-        pipeline: Self = codecs if type(codecs) is cls else cls.from_codecs(codecs)
-        object.__setattr__(pipeline, "_bridge", bridge_to(array_metadata))
-        return pipeline
-
-    async def read(
-        self, batch_info: Iterable[Any], out: Any, drop_axes: tuple[int, ...] = ()
-    ) -> Any:
-        entries, cells = list(batch_info), out.as_ndarray_like()
-        if not (self._bridge and entries and await self._bridge.read(entries, cells, drop_axes)):
-            return await super().read(entries, out, drop_axes)
-        # zarr-python looks at these only where missing chunks are errors, which we hand back.
-        return ({"status": "present"},) * len(entries)
-
-    async def write(
-        self, batch_info: Iterable[Any], value: Any, drop_axes: tuple[int, ...] = ()
-    ) -> None:
-        entries, cells = list(batch_info), value.as_ndarray_like()
-        if entries and not (self._bridge and await self._bridge.write(entries, cells, drop_axes)):
-            await super().write(entries, value, drop_axes)
+try:
+    from shardwise.integrations.zarr.pipeline import CodecPipeline
+except Exception as error:  # It builds on parts of zarr-python that may change in any way.
+    globals()["CodecPipeline"] = _stand_in(error)

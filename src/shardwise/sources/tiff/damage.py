@@ -1,7 +1,9 @@
 """tifffile logs much damage and goes on, with zeros for what is lost. Here that is an error."""
 
 import logging
+import os
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -24,7 +26,7 @@ def strictly(where: str) -> Iterator[None]:
     reports: list[str] = []
     token = _reports.set(reports)
     try:
-        with blaming(where):
+        with _listening, blaming(where):
             yield
     finally:
         _reports.reset(token)
@@ -32,11 +34,38 @@ def strictly(where: str) -> Iterator[None]:
         raise CorruptDataError(f"{where} is damaged or cut short: {reports[0]}")
 
 
-def _listen(method: str) -> None:
-    """A filter or a handler would hear nothing once the application has turned logging down."""
-    logger = logging.getLogger("tifffile")
-    log = getattr(logger, method)
+class _Listening:
+    """Wraps two methods of tifffile's logger while any thread reads, and then puts them back.
 
+    A filter or a handler would hear nothing once the application has turned logging down.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._readers = threading.Lock(), 0
+        self._found: dict[str, Any] = {}
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._readers:
+                logger = logging.getLogger("tifffile")
+                self._found = {name: vars(logger).get(name) for name in ("error", "warning")}
+                vars(logger).update({n: _reporting(n, getattr(logger, n)) for n in self._found})
+            self._readers += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._readers -= 1
+            for name, method in () if self._readers else self._found.items():
+                attributes = vars(logging.getLogger("tifffile"))
+                attributes[name] = method
+                if method is None:
+                    del attributes[name]
+
+    def renew_lock(self) -> None:
+        self._lock = threading.Lock()
+
+
+def _reporting(method: str, log: Any) -> Any:
     def report(message: object, *args: Any, stacklevel: int = 1, **options: Any) -> None:
         tag = _UNREAD_TAG.search(str(message))
         is_loss = int(tag[1]) in _NEEDED_TAGS if tag else method == "error"
@@ -45,8 +74,8 @@ def _listen(method: str) -> None:
         else:
             log(message, *args, stacklevel=stacklevel + 1, **options)
 
-    setattr(logger, method, report)
+    return report
 
 
-_listen("error")
-_listen("warning")
+_listening = _Listening()
+os.register_at_fork(after_in_child=_listening.renew_lock)

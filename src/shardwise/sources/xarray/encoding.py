@@ -19,7 +19,7 @@ from zarr.storage import MemoryStore
 from shardwise.array import Array, stored_of
 from shardwise.copying.any_array import SlicedCells, as_cells, chunks_of
 from shardwise.copying.dataset import ArrayNode, Cells, Dataset
-from shardwise.errors import ArgumentError, ShardwiseError
+from shardwise.errors import muted, ArgumentError, ShardwiseError
 from shardwise.format.cf import MARKS, PACKING, encode, mark_cell, parse_decoding
 from shardwise.format.documents import METADATA_KEYS, Document, to_json
 from shardwise.format.geometry import Box
@@ -131,7 +131,7 @@ def _encode(variables: dict[str, xr.Variable]) -> dict[str, ArrayNode]:
         kept = {key: value for key, value in sample.encoding.items() if key not in _LAYOUT_KEYS}
         sample.encoding = kept | {"chunks": (1,) * variable.ndim}
     writer = _Collector()
-    with warnings.catch_warnings(action="ignore", category=UnstableSpecificationWarning):
+    with muted(UnstableSpecificationWarning):
         try:
             store.store(samples, {}, writer=writer)
         except TypeError as error:  # Such as an attribute that JSON cannot hold.
