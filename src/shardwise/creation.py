@@ -33,7 +33,8 @@ from shardwise.format.geometry import whole_box
 from shardwise.format.metadata import ArrayMetadata, new_array, parse_array
 from shardwise.jobs.journal import check_idle
 from shardwise.jobs.runner import Job
-from shardwise.jobs.target import Target, clear_node, create_in_turn, holds_node, unfinished_job
+from shardwise.jobs.session_target import copy_target
+from shardwise.jobs.target import clear_node, create_in_turn, holds_node, unfinished_job
 from shardwise.layout.choose import Chunks, Shards, choose_layout
 from shardwise.nodes.documents import create_node, find_node, is_unfinished, read_node
 from shardwise.stores import StorageOptions, open_store
@@ -130,13 +131,15 @@ def create_array(
 def _copy(data: Any, cells: Cells, stored: StoredArray, job: Job, text: int) -> None:
     dump_document(stored.metadata.document)  # One that is too large must fail before the work.
     source = stored_behind(cells)
-    target = Target(stored.store, job, [source.store] if source else [])
+    target = copy_target(stored.store, job, [source.store] if source else [])
     if job.overwrite and data is not cells:
         check_unread(stored.store, data, deleted_first=target.deletes_first)
     new = stored if target.work is stored.store else StoredArray(target.work, stored.metadata)
     is_ready = _needs_no_plan(cells, new)
     fill = None if is_ready else plan_fill(new, cells, job, text_nbytes=text, elastic=True)
     with target.claim() as journal:
+        if new.store.is_session:
+            target.publish({"": new.metadata.document})
         if fill:
             run_fills({"": fill}, job, journal)
         else:

@@ -68,10 +68,11 @@ def test_boto3_fetches_the_keys_once(issuer, s3, tmp_path, kind):
     assert len(issuer.requests) == 1
 
 
-@pytest.mark.parametrize(("kind", "message"), [("role", "403"), ("sso", "aws sso login")])
+@pytest.mark.parametrize(("kind", "message"), [("role", "AccessDenied"), ("sso", "aws sso login")])
 def test_a_profile_that_gives_no_keys_is_named(issuer, s3, tmp_path, kind, message):
     (tmp_path / "config").write_text(PROFILES[kind])
-    issuer.fault = lambda request: 403
+    denial = b"<ErrorResponse><Error><Code>AccessDenied</Code></Error></ErrorResponse>"
+    issuer.fault = lambda request: Reply(403, {}, denial)
     with pytest.raises(sw.ShardwiseError, match=f"(?s)'lab' gave no credentials.*{message}"):
         sw.open(s3.url, storage_options={"profile": "lab"})
 

@@ -64,7 +64,7 @@ def test_s3_listings_are_paged_and_stop_at_the_folder(s3, proxied_s3):
         client.put(f"c/{n}/0", b"?")
     proxied_s3.proxy.fault = once("short", "GET", "bucket", skip=1)
     assert len(list_array(stored_of(array)).shards) == 1001
-    assert "start-after" in proxied_s3.proxy.requests[-1].query
+    assert "continuation-token" in proxied_s3.proxy.requests[-1].query
     create(s3, VALUES, overwrite=True)
     assert len(s3.keys()) == 7
     assert_stored(s3, VALUES)

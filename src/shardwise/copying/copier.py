@@ -11,13 +11,13 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from shardwise.copying.any_array import StoredCells, stored_behind
 from shardwise.copying.dataset import ArrayNode, Dataset
-from shardwise.copying.plan import Fill, plan_dataset, plan_fill
 from shardwise.copying.keep_codecs import kept_codecs
+from shardwise.copying.plan import Fill, plan_dataset, plan_fill
 from shardwise.copying.run import run_fills
 from shardwise.copying.text_size import text_nbytes
 from shardwise.engine.stored_array import StoredArray
@@ -35,6 +35,7 @@ from shardwise.nodes.consolidated import Catalog, with_catalog
 from shardwise.stores.base import ANY_VERSION, Store, clean_path
 from shardwise.stores.local.store import LocalStore
 from shardwise.stores.strays import is_stray
+from shardwise.text import first_of
 from shardwise.threads import map_all
 
 _FILE_WORKERS = 8
@@ -74,6 +75,8 @@ class DatasetCopy:
             )
         record = () if self.job.resume is None else (self._settings(), self._sources())
         with self.target.claim(*record) as journal:
+            if self.target.work.is_session:
+                self.target.publish(self.documents())
             self._fill(journal, label)
             self.target.publish(self.documents())
 
@@ -157,7 +160,8 @@ def new_documents(
     documents |= {path: array.metadata.document for path, array in arrays.items()}
     # xarray warns without consolidated metadata. Imaging tools add labels without renewing it.
     is_named = all(node.dimension_names or not node.cells.shape for node in dataset.arrays.values())
-    if "" in dataset.groups and is_named and not any(map(has_keys, dataset.groups.values())):
+    is_wanted = is_named and not any(array.store.is_session for array in arrays.values())
+    if "" in dataset.groups and is_wanted and not any(map(has_keys, dataset.groups.values())):
         members = {path: document for path, document in documents.items() if path}
         documents[""] = with_catalog(documents[""], members | (bystanders or {}))
     return documents
@@ -176,6 +180,12 @@ def plan_copy(
 
     `layout` holds arguments of `plan_dataset`, and `elastic` is that of `plan_fill`.
     """
+    if target.work.is_session and dataset.files:
+        warnings.warn(
+            f"Icechunk holds only Zarr, so {first_of(sorted(dataset.files))} will be left out.",
+            stacklevel=3,
+        )
+        dataset = replace(dataset, files={})
     groups = {path: group_document(attributes) for path, attributes in dataset.groups.items()}
     dump_document(groups.get("", {}))  # One that is too large must fail before the work.
     arrays, layouts, text = plan_arrays(dataset, target.work, compressors, **layout)

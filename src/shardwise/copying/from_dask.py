@@ -27,7 +27,7 @@ _MOST_TASKS = 1 << 20
 
 def suits_dask(target: StoredArray, cells: Cells) -> bool:
     """Whether Dask can cut `cells` into whole shards. Otherwise they are read by box."""
-    if dask_behind(cells) is None or not cells.shape:
+    if dask_behind(cells) is None or not cells.shape or target.store.is_session:
         return False
     shard = map(min, target.geometry.shards, cells.shape)
     held = math.prod(map(max, shard, cells.chunks)) * cells.dtype.itemsize

@@ -13,7 +13,13 @@ from numpy.typing import NDArray
 
 from shardwise.errors import ArgumentError, MetadataError
 from shardwise.format import limits
-from shardwise.format.codecs import Pipeline, respelled_v2, split_transposes, v2_pipeline, v3_pipeline
+from shardwise.format.codecs import (
+    Pipeline,
+    respelled_v2,
+    split_transposes,
+    v2_pipeline,
+    v3_pipeline,
+)
 from shardwise.format.compressors import CRC32C, LITTLE_ENDIAN, Compressors, chunk_codecs
 from shardwise.format.documents import Document, named, to_json
 from shardwise.format.dtypes import dump_type, has_fixed_size, parse_type

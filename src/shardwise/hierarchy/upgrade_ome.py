@@ -25,10 +25,11 @@ def upgraded(dataset: Dataset) -> Dataset:
     for path, attributes in groups.items():
         if basename(folder := dirname(path)) == "labels":
             upgrade.match_levels(path, attributes, groups[dirname(folder)])
-    above: dict[str, Document] = {}  # The attributes of the nearest group with OME keys.
+    models: dict[str, Document] = {}  # The attributes of the nearest image, or else of the top.
     for path in sorted(groups):
-        groups[path] = upgrade.match_version(path, groups[path], above.get(dirname(path), {}))
-        above[path] = groups[path] if ome.has_keys(groups[path]) else above.get(dirname(path), {})
+        above = models.get(dirname(path), {})
+        own = groups[path] = upgrade.match_version(path, groups[path], above)
+        models[path] = own if ome.multiscales_of(own) or not ome.has_keys(above) else above
     for note, paths in upgrade.notes.items():
         more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
         warnings.warn(f"{join(str(dataset.places[0]), min(paths))}{more}: {note}.", stacklevel=2)

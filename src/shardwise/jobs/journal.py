@@ -65,7 +65,7 @@ class Journal:
         self._saving, self._ending, self._stack = threading.Lock(), threading.Event(), ExitStack()
 
     def __enter__(self) -> Self:
-        self.store.check_writable()
+        self.store.check_takes_jobs()
         with ExitStack() as stack:
             if self._owns and isinstance(self.store, LocalStore):
                 self._lock(self.store, stack)

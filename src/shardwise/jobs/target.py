@@ -62,7 +62,7 @@ class Target:
         self._beside = folder_beside(store) if is_movable else None
         for place in filter(None, (store, self._beside)):
             check_apart(place, reads := list(reads))
-        store.check_writable()
+        store.check_takes_jobs()
         if isinstance(store, LocalStore) and os.path.isfile(store.root):
             raise ExistsError(f"{store} is a file. Choose a new or empty folder.")
         self._is_occupied = holds_node(store)
@@ -269,6 +269,9 @@ def check_apart(target: Store, sources: Iterable[Store]) -> None:
 
 def clear_node(store: Store) -> None:
     """Delete a node, unless a job is at work on it. What a kill leaves can be overwritten."""
+    if store.is_session:
+        store.clear()
+        return
     with Journal(store) as journal:
         journal.start()
         _empty(journal)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from shardwise.array import Array, stored_of
 from shardwise.copying.dataset import Dataset
 from shardwise.engine.stored_array import StoredArray
-from shardwise.errors import MetadataError, StoreError, ArgumentError, ExistsError, ReadOnlyError
+from shardwise.errors import ArgumentError, ExistsError, MetadataError, ReadOnlyError, StoreError
 from shardwise.format import ome
 from shardwise.format.axes import PerAxis
 from shardwise.format.documents import Document, group_document, is_array
@@ -191,9 +191,9 @@ def _attributes(store: Store) -> Document:
 
 
 def _keys_above(group: Store) -> Document:
-    """The attributes of the well, or of the image or plate, that a group lies in."""
+    """The attributes of a label's image, or of a field's well."""
     parent = group.parent()
-    for place in (parent, parent and parent.parent()):
+    for place in (parent and parent.parent(), parent):
         with suppress(MetadataError, StoreError):  # What lies above may be none of the user's.
             if place and ome.has_keys(attributes := _attributes(place)):
                 return attributes

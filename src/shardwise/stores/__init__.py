@@ -93,8 +93,13 @@ def _open_zarr_object(given: Any, access: Access, storage_options: StorageOption
     if access.write and store.read_only:
         raise ReadOnlyError(f"This {type(store).__name__} of zarr-python's is read-only.")
 
-    from shardwise.stores.zarr_python import ZarrAdapter, native_place
+    from shardwise.stores.zarr_python import ZarrAdapter, native_place, unwrapped
 
     if native := native_place(store, writing=access.write):
         return native.open(path, access)
+    icechunk = sys.modules.get("icechunk")
+    if icechunk and isinstance(unwrapped(store), icechunk.IcechunkStore):
+        from shardwise.stores.icechunk import IcechunkAdapter
+
+        return IcechunkAdapter(store, path, access)
     return ZarrAdapter(store, path, access)

@@ -80,6 +80,8 @@ class Store(ABC):
     has_files: bool = False
     # Whether `entries` and `names` work. Otherwise they raise StoreError.
     can_list: bool = True
+    # Whether it is Icechunk's. That takes only Zarr's keys, and documents before their chunks.
+    is_session: ClassVar[bool] = False
     # Whether a commit can delete a value on the condition of its version.
     deletes_conditionally: ClassVar[bool] = True
     # The largest value that a commit with an expected version can take.
@@ -203,6 +205,14 @@ class Store(ABC):
     def check_writable(self) -> None:
         if not self.access.write:
             raise ReadOnlyError(f"{self} is open for reading. To write, open it with mode='r+'.")
+
+    def check_takes_jobs(self) -> None:
+        self.check_writable()
+        if self.is_session:
+            raise ArgumentError(
+                f"{self} is in an Icechunk session, which takes only assignments, create_array, "
+                "write_dataset and convert. Write to a folder or a bucket, and convert the result."
+            )
 
     def holds(self, other: "Store") -> bool:
         """Whether `other` is this place or lies within it."""

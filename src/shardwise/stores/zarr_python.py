@@ -1,5 +1,6 @@
 """zarr-python's stores: the folder, archive or bucket behind one, or else its own methods."""
 
+import copy
 import functools
 import hashlib
 import os
@@ -48,20 +49,24 @@ class _Seen(NamedTuple):
     digest: bytes
 
 
+def seen(start: int, stop: int | None, size: int, data: memoryview) -> Version:
+    return _Seen(start, stop, size, hashlib.sha1(data).digest())
+
+
+def unwrapped(store: Any) -> Any:
+    while isinstance(store, WrapperStore):
+        store = store._store
+    return store
+
+
 class ZarrAdapter(Store):
     concurrency = 8
 
     def __init__(self, store: Any, path: str, access: Access) -> None:
         self._store, self._path, self.access = store, clean_path(path), access
-        self._inner, self.can_list = store, store.supports_listing
-        while isinstance(self._inner, WrapperStore):
-            self._inner = self._inner._store
-        backend = self._inner.store if isinstance(self._inner, ObjectStore) else self._inner
-        self._in_memory = (
-            isinstance(backend, MemoryStore) or type(backend).__name__ == "MemoryStore"
-        )
-        self._owner = os.getpid()
-        if access.write and access.locking and not self._in_memory:
+        self._inner, self.can_list = unwrapped(store), store.supports_listing
+        self._owner, self._is_own = os.getpid(), self._is_private()
+        if access.write and access.locking and not self._is_own:
             raise ArgumentError(
                 f"{self} offers neither locks nor conditional writes, so writers could erase each "
                 "other's chunks. Pass its path or URL instead, or, if no two processes ever share "
@@ -72,10 +77,7 @@ class ZarrAdapter(Store):
         return self.__dict__ | {"_owner": None}
 
     def __str__(self) -> str:
-        inner = self._inner
-        name = f"obstore-{id(inner.store)}" if isinstance(inner, ObjectStore) else str(inner)
-        without_secrets = re.sub(r"(?<=://)[^/]*@|\?[^)>]*", "", name)
-        return f"{without_secrets}/{self._path}".rstrip("/")
+        return f"{self._place()}/{self._path}".rstrip("/")
 
     def child(self, path: str) -> "ZarrAdapter":
         return self._at(self._inside(clean_path(path)))
@@ -107,7 +109,7 @@ class ZarrAdapter(Store):
 
     def check_writable(self) -> None:
         super().check_writable()
-        if self._in_memory and self._owner != os.getpid():
+        if self._is_own and self._owner != os.getpid():
             raise ReadOnlyError(f"{self} is a copy of a store in memory; a write would be lost.")
 
     @contextmanager
@@ -122,6 +124,16 @@ class ZarrAdapter(Store):
             with _released:
                 _held.discard(name)
                 _released.notify_all()
+
+    def _place(self) -> str:
+        inner = self._inner
+        name = f"obstore-{id(inner.store)}" if isinstance(inner, ObjectStore) else str(inner)
+        return re.sub(r"(?<=://)[^/]*@|\?[^)>]*", "", name)
+
+    def _is_private(self) -> bool:
+        """Whether only this process can write to it."""
+        backend = self._inner.store if isinstance(self._inner, ObjectStore) else self._inner
+        return isinstance(backend, MemoryStore) or type(backend).__name__ == "MemoryStore"
 
     def _commit(self, key: str, parts: Iterable[Part] | None, expected: Version) -> None:
         value = bytearray()
@@ -143,7 +155,7 @@ class ZarrAdapter(Store):
 
     async def _get(self, key: str, start: int, stop: int | None) -> Fetched | None:
         """A value that changes size between two requests is fetched again, whole."""
-        name, prototype = self._inside(key), default_buffer_prototype()
+        name = self._inside(key)
         data, size = memoryview(b""), None
         if (start, stop) != (0, None):
             if (size := await self._size(key)) is None:
@@ -151,15 +163,19 @@ class ZarrAdapter(Store):
             wanted = range(size)[start:stop]
             if 0 < len(wanted) < size:
                 request = RangeByteRequest(wanted.start, wanted.stop)
-                if (part := await self._store.get(name, prototype, request)) is not None:
-                    data = memoryview(part.as_numpy_array()).cast("B")
+                if (part := await self._bytes(name, request)) is not None:
+                    data = part
             if len(data) != len(wanted) or (wanted and size != await self._size(key)):
                 size = None
         if size is None:
-            if (whole := await self._store.get(name, prototype)) is None:
+            if (whole := await self._bytes(name)) is None:
                 return None
-            data, size = memoryview(whole.as_numpy_array()).cast("B")[start:stop], len(whole)
-        return Fetched(data, size, _Seen(start, stop, size, hashlib.sha1(data).digest()))
+            data, size = whole[start:stop], len(whole)
+        return Fetched(data, size, seen(start, stop, size, data))
+
+    async def _bytes(self, name: str, part: RangeByteRequest | None = None) -> memoryview | None:
+        found = await self._store.get(name, default_buffer_prototype(), part)
+        return None if found is None else memoryview(found.as_numpy_array()).cast("B")
 
     async def _size(self, key: str) -> int | None:
         try:
@@ -176,8 +192,8 @@ class ZarrAdapter(Store):
             raise StoreError(f"{self}/{key}: {type(error).__name__}: {text}") from None
 
     def _at(self, path: str) -> "ZarrAdapter":
-        moved = ZarrAdapter(self._store, path, self.access)
-        moved._owner = self._owner
+        moved = copy.copy(self)
+        moved._path, moved._owner = clean_path(path), self._owner
         return moved
 
     def _inside(self, key: str) -> str:

@@ -13,7 +13,7 @@ from shardwise.format.compressors import Compressors
 from shardwise.format.ome import has_keys
 from shardwise.group import Group
 from shardwise.jobs.runner import Job
-from shardwise.jobs.target import Target
+from shardwise.jobs.session_target import copy_target
 from shardwise.layout.choose import Chunks, Shards
 from shardwise.layout.read_patterns import Reads
 from shardwise.ome.field_sizes import with_fields
@@ -133,7 +133,7 @@ def plan_conversion(
         )
     else:
         store = open_store(location, access, storage_options)
-        target = Target(store, job, dataset.places)
+        target = copy_target(store, job, dataset.places)
         if job.overwrite:
             check_unread(store, dataset.data, deleted_first=target.deletes_first)
     return plan_copy(with_fields(dataset), target, job, compressors, **layout)

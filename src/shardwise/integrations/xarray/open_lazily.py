@@ -5,8 +5,7 @@ disagree. Only the values come from us.
 """
 
 import json
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -14,25 +13,18 @@ from numpy.typing import NDArray
 from xarray.backends import (
     AbstractDataStore,
     BackendArray,
-    BackendEntrypoint,
     StoreBackendEntrypoint,
     ZarrStore,
 )
 from xarray.core import indexing
 
-from shardwise.array import stored_of
-from shardwise.jobs.source import check_still_there
-from shardwise.group import store_of
-from shardwise.group import store_of
-from shardwise.group import as_node, store_of
-from shardwise.nodes.walk import walk_members
-from shardwise.threads import map_all
+from shardwise.array import Array, stored_of
 from shardwise.format import documents
-from shardwise.group import document_of
-from shardwise.array import Array
-from shardwise.group import Group
+from shardwise.group import Group, as_node, document_of, store_of
+from shardwise.jobs.source import check_still_there
+from shardwise.nodes.walk import walk_members
 from shardwise.opening import open_group
-
+from shardwise.threads import map_all
 
 
 def open_groups(

@@ -8,7 +8,7 @@ from shardwise.errors import needs_extra
 from shardwise.format.compressors import Compressors
 from shardwise.group import Group
 from shardwise.jobs.runner import Job
-from shardwise.jobs.target import Target
+from shardwise.jobs.session_target import copy_target
 from shardwise.layout.choose import Chunks, Shards
 from shardwise.layout.read_patterns import Reads
 from shardwise.nodes.documents import read_node
@@ -76,7 +76,7 @@ def write_dataset(
         plan_growth(steps, store, append_dim, job, compressors, elastic=True, **layout).write()
         return Group(store, read_node(store))
     dataset = encode_tree(ds)
-    place = Target(store, job)
+    place = copy_target(store, job)
     if overwrite:
         check_unread(store, lazy_values(ds), deleted_first=place.deletes_first)
     copy = plan_copy(dataset, place, job, compressors, elastic=True, **layout)

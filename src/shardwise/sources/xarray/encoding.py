@@ -3,7 +3,6 @@
 xarray's own Zarr backend encodes them into a store in memory, which we give no values.
 """
 
-import warnings
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -19,7 +18,7 @@ from zarr.storage import MemoryStore
 from shardwise.array import Array, stored_of
 from shardwise.copying.any_array import SlicedCells, as_cells, chunks_of
 from shardwise.copying.dataset import ArrayNode, Cells, Dataset
-from shardwise.errors import muted, ArgumentError, ShardwiseError
+from shardwise.errors import ArgumentError, ShardwiseError, muted
 from shardwise.format.cf import MARKS, PACKING, encode, mark_cell, parse_decoding
 from shardwise.format.documents import METADATA_KEYS, Document, to_json
 from shardwise.format.geometry import Box

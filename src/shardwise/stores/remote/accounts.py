@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
 
-from shardwise.errors import ArgumentError, StoreError, needs_extra
+from shardwise.errors import ArgumentError, MissingExtraError, StoreError, needs_extra
 from shardwise.format.cached import cached_property
 from shardwise.stores.remote.settings import Service
 
@@ -26,6 +26,7 @@ _CONNECTION_STRING = {
 }
 _AZURE_SUFFIX = "core.windows.net"
 _AWS_CREDENTIALS = ("access_key_id", "skip_signature", "credential_provider")
+_REGIONS = ("region", "default_region")
 # A profile with one of these gets its keys from a service or a program.
 _FETCHED_BY = (
     *("role_arn", "sso_session", "sso_start_url"),
@@ -48,19 +49,19 @@ class ProfileCredentials:
     """A credential provider that has boto3 fetch and renew the keys of an AWS profile."""
 
     name: str | None  # None for the default one.
+    region: str  # boto3 has no default for it.
     settings: dict[str, str] = field(repr=False)  # A profile that has changed is another one.
 
     def __call__(self) -> Any:
-        with needs_extra("aws"):
-            from botocore.exceptions import BotoCoreError, ClientError
         try:
             return self._provider()
-        except ClientError as error:
-            reason = f"the server answered {error.response.get('Error', {}).get('Code')}"
-        except (BotoCoreError, ValueError, OSError) as error:
-            reason = str(error).strip().rstrip(".")
+        except MissingExtraError:
+            raise
+        except Exception as error:  # botocore's kinds have no common base.
+            code = (getattr(error, "response", None) or {}).get("Error", {}).get("Code")
+            reason = f"the server answered {code}" if code else str(error).partition("\n")[0]
         raise StoreError(
-            f"The AWS profile {self.name or 'default'!r} gave no credentials: {reason}. "
+            f"The AWS profile {self.name or 'default'!r} gave no credentials: {reason.rstrip('.')}. "
             "For single sign-on, run `aws sso login` first."
         )
 
@@ -71,7 +72,7 @@ class ProfileCredentials:
             from obstore.auth.boto3 import Boto3CredentialProvider
 
         # boto3 may hand out keys with only ten minutes left, and obstore would keep them for 30.
-        session = boto3.Session(profile_name=self.name)
+        session = boto3.Session(profile_name=self.name, region_name=self.region)
         return Boto3CredentialProvider(session, ttl=timedelta(minutes=10))
 
 
@@ -147,7 +148,7 @@ def _aws_defaults(options: dict[str, Any]) -> dict[str, Any]:
     chosen = options.pop("profile", None)
     name = chosen or variables.get("profile") or variables.get("default_profile")
     profile = _aws_profile(name or "default", variables)
-    if "region" in profile and not {"region", "default_region"} & variables.keys():
+    if "region" in profile and not variables.keys() & _REGIONS:
         defaults["region"] = profile["region"]
     if "endpoint_url" in profile and not any(map(os.environ.get, ENDPOINT_VARIABLES["s3"])):
         defaults["endpoint"] = profile["endpoint_url"]
@@ -157,7 +158,8 @@ def _aws_defaults(options: dict[str, Any]) -> dict[str, Any]:
         return defaults
     is_ambient = not name and "web_identity_token_file" in variables  # obstore takes that up.
     if profile.keys() & _FETCHED_BY and not is_ambient:
-        provider = ProfileCredentials(name, profile)
+        regions = (source.get(key) for source in (variables, profile, options) for key in _REGIONS)
+        provider = ProfileCredentials(name, next(filter(None, regions), "us-east-1"), profile)
         return defaults | {"credential_provider": provider, "skip_signature": False}
     if name and "aws_access_key_id" not in profile:
         raise ArgumentError(
