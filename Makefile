@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SOURCES := pyproject.toml meson.build $(shell find src -type f -not -name '*.pyc' -not -name '*.so')
 
-.PHONY: demo test test-long test-threads test-arm test-system-codecs lint bench fuzz test-careamics
+.PHONY: demo test test-long test-threads test-arm test-system-codecs test-lowest lint bench fuzz test-careamics
 
 demo: $(VENV)/with-demo $(VENV)/sample
 	$(BIN)/shardwise demo $(if $(IMAGE),"$(IMAGE)")
@@ -53,6 +53,14 @@ test-system-codecs: $(VENV)/with-test
 	$(PIP) --no-deps --upgrade --target build/system . -Csetup-args=-Dsystem_codecs=true \
 		-Csetup-args=-Doptimization=0 -Csetup-args=-Dc_args=-Werror=implicit-function-declaration
 	PYTHONPATH=$(CURDIR)/build/system $(BIN)/python -m pytest -q tests/kernel/test_codecs.py
+
+# The lowest versions that pyproject.toml allows, laid over the usual environment.
+LOWEST := $(shell grep -oE '"[a-z0-9]+>=[0-9.]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' | sort -u)
+
+test-lowest: $(VENV)/with-test $(VENV)/sample
+	rm -rf build/lowest
+	$(PIP) --no-deps --no-compile --target build/lowest $(LOWEST)
+	PYTHONPATH=$(CURDIR)/build/lowest $(BIN)/python -m pytest -q -n auto $(TESTS)
 
 # CAREamics brings its own PyTorch, of several GB, so it gets an environment of its own.
 test-careamics:

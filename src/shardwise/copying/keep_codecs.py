@@ -22,7 +22,7 @@ def kept_codecs(source: ArrayMetadata, chunks: Shape) -> list[Any]:
 
     Of filters only BitRound stays: others, such as Delta on floats, would change values again.
     """
-    filters, stages, lost = [], [], []
+    filters, stages, lost = list[Any](), list[Any](), list[Any]()
     for codec in source.codecs:
         name, settings = named(codec) if source.zarr_format == 3 else (codec["id"], codec)
         if name.removeprefix("numcodecs.") == "bitround":

@@ -139,7 +139,8 @@ def _own_system(multiscale: Document) -> Document | None:
 
 
 def _first_step(dataset: Document) -> Document:
-    return (dataset.get("coordinateTransformations") or [{}])[0]
+    step: Document = (dataset.get("coordinateTransformations") or [{}])[0]
+    return step
 
 
 def read_level(dataset: Document, rank: int, shared: Sequence[Document] = ()) -> Level:

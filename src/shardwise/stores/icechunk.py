@@ -5,9 +5,9 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Coroutine, Iterable, Iterator
 from posixpath import basename, dirname, join
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from zarr.abc.store import RangeByteRequest
 
@@ -22,6 +22,8 @@ from shardwise.format.documents import (
 from shardwise.stores.base import ANY_VERSION, Access, Entry, Fetched, Part, Version
 from shardwise.stores.zarr_python import ZarrAdapter, seen, unwrapped
 from shardwise.threads import batched
+
+T = TypeVar("T")
 
 # Whatever an array's own key encoding is, Icechunk names its chunks so.
 _CHUNK_KEY = re.compile(r"(?:(.*)/)?c(?:/\d+)*")
@@ -155,7 +157,7 @@ class IcechunkAdapter(ZarrAdapter):
         keys = [key async for key in self._inner.list_prefix(node)]
         return [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
 
-    def _run(self, key: str, request: Any) -> Any:
+    def _run(self, key: str, request: Coroutine[Any, Any, T]) -> T:
         try:
             _check_not_forked()
         except StoreError:
