@@ -2,6 +2,7 @@
 
 import multiprocessing
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from support.arrays import counting
 from support.servers import ACCESS_KEY, SECRET_KEY
 
 import shardwise as sw
+from shardwise.copying import run
 
 icechunk = pytest.importorskip("icechunk")
 xr = pytest.importorskip("xarray")
@@ -144,10 +146,12 @@ def test_a_snapshot_is_rechunked_in_its_own_place_through_temporary_arrays(repo,
     with pytest.raises(sw.ShardwiseError, match="same place"):
         sw.convert(at(new, "a"), at(new, "a"), overwrite=True)
     lazy = sw.to_dask(at(new, "a")) + 1
-    with pytest.raises(sw.ShardwiseError, match="overwrite|same place|reads"):
+    with pytest.raises(sw.ShardwiseError, match="same place"):
         sw.create_array(at(new, "a"), data=lazy, overwrite=True)
     layout = {"chunks": (128, 32), "shards": None}
-    sw.convert(at(old, "a"), at(new, "a"), overwrite=True, memory="250kB", **layout)
+    with mock.patch.object(run, "_stage", wraps=run._stage) as stage:
+        sw.convert(at(old, "a"), at(new, "a"), overwrite=True, memory="250kB", **layout)
+    assert stage.called
     assert_array_equal(zarr.open_array(committed(repo, new).store, path="a", mode="r")[:], values)
 
 

@@ -61,8 +61,8 @@ class ProfileCredentials:
             code = (getattr(error, "response", None) or {}).get("Error", {}).get("Code")
             reason = f"the server answered {code}" if code else str(error).partition("\n")[0]
         raise StoreError(
-            f"The AWS profile {self.name or 'default'!r} gave no credentials: {reason.rstrip('.')}. "
-            "For single sign-on, run `aws sso login` first."
+            f"The AWS profile {self.name or 'default'!r} gave no credentials: "
+            f"{reason.rstrip('.')}. For single sign-on, run `aws sso login` first."
         )
 
     @cached_property
