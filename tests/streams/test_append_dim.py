@@ -218,7 +218,8 @@ def test_a_year_of_days_is_cheap_to_write_and_to_read(path, monkeypatch, sized):
         assert 1 + np.prod(np.ceil(np.divide(array.shape, array.shards or array.chunks))) <= 30
     sst = sw.open(path / "sst")
     for box in (np.s_[3], np.s_[:, 100, 100]):
-        assert sst.explain(box).chunks * np.prod(sst.chunks) * 4 <= 10e6
+        print(f"{(decoded := sst.explain(box).chunks * np.prod(sst.chunks) * 4):,} bytes decoded")
+        assert decoded <= 10e6
 
 
 def test_xarray_opens_and_reads_during_appends(path, sized):

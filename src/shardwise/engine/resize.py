@@ -1,5 +1,6 @@
 """Change an array's shape."""
 
+import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 
@@ -12,7 +13,7 @@ from shardwise.engine.requests import boxes_request
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import shard_workers
 from shardwise.errors import ArgumentError, MetadataError
-from shardwise.format.documents import Document
+from shardwise.format.documents import Document, dump_document
 from shardwise.format.geometry import Box, Shape, block_box, box_shape, unravel, whole_box
 from shardwise.format.metadata import parse_array
 from shardwise.nodes.documents import check_no_append, update_node
@@ -47,9 +48,13 @@ def resize(stored: StoredArray, new_shape: Callable[[StoredArray], Shape]) -> St
     return StoredArray(store, parse_array(update_node(store, change), str(store)))
 
 
-def set_shape(store: Store, shape: Sequence[int]) -> None:
-    """Publish cells that a job has written beyond the shape."""
-    update_node(store, lambda document: document | {"shape": list(shape)})
+def set_shape(store: Store, shape: Sequence[int], *, in_haste: bool = False) -> None:
+    """Publish cells that a job has written beyond the shape.
+
+    `in_haste` leaves the document without indentation, which takes half of the time.
+    """
+    dump = (lambda document: json.dumps(document).encode()) if in_haste else dump_document
+    update_node(store, lambda document: document | {"shape": list(shape)}, dump)
 
 
 def with_length(stored: StoredArray, axis: int, length: int) -> StoredArray:

@@ -34,9 +34,9 @@ def parse_document(data: bytes, where: str) -> Document:
     for _ in range(MAX_METADATA_DEPTH):
         children = (item.values() if isinstance(item, dict) else item for item in level)
         level = [child for items in children for child in items if isinstance(child, dict | list)]
-    if level:
-        raise MetadataError(too_deep)
-    return document
+        if not level:
+            return document
+    raise MetadataError(too_deep)
 
 
 def dump_document(document: Mapping[str, Any]) -> bytes:

@@ -45,7 +45,8 @@ def appended_needs(
     """Like `gather_needs`, for an array that will get a few steps at a time along `axis`."""
     planned = _with(shape, axis, _PLANNED_STEPS)
     if not reads:
-        reads = [_with(planned, axis, 1), _with((1,) * len(shape), axis, _PLANNED_STEPS)]
+        maps = "planes" if axis < len(shape) - 2 else _with(planned, axis, 1)
+        reads = [maps, _with((1,) * len(shape), axis, _PLANNED_STEPS)]
     needs = gather_needs(planned, dtype, chunks, shards, names, "local", reads=reads, writes=writes)
     step_nbytes = max(1, needs.nbytes // _PLANNED_STEPS)
     is_small = step_nbytes <= _SMALL_STEP_BYTES

@@ -125,6 +125,10 @@ def has_journal_of(store: Store, kind: str) -> bool:
         found = read_document(store, JOURNAL_KEY)
     except MetadataError:
         return False
+    except StoreError as error:
+        if error.errno in _FORBIDDEN:  # A bucket that may not be listed says so of an absent key.
+            return False
+        raise
     return bool(found and isinstance(given := found[0].get("settings"), dict) and kind in given)
 
 
@@ -179,7 +183,11 @@ def publish_node(store: Store, document: Document) -> None:
     _note_change(store)
 
 
-def update_node(store: Store, change: Callable[[Document], Document]) -> Document:
+def update_node(
+    store: Store,
+    change: Callable[[Document], Document],
+    dump: Callable[[Document], bytes] = dump_document,
+) -> Document:
     """Replace the current document by `change` of it, losing no other writer's change."""
 
     def step(commit: Commit) -> Document:
@@ -187,7 +195,7 @@ def update_node(store: Store, change: Callable[[Document], Document]) -> Documen
             read_node(store)
             raise ReadOnlyError(f"{store} is Zarr v2, which shardwise only reads.")
         document = change(found[0])
-        commit([dump_document(document)], found[1])
+        commit([dump(document)], found[1])
         return document
 
     document = store.update(V3_KEY, step)

@@ -4,6 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -131,6 +132,8 @@ def is_files(source: Any) -> bool:
 def _open_location(source: Any, storage_options: StorageOptions) -> Dataset:
     """A URL means Zarr if there is any, and otherwise files."""
     if _is_url(source) and has_wildcard(source):
+        with suppress(NotFoundError, ArgumentError):
+            return _open_zarr(open_store(source, Access(), storage_options))
         return open_in_bucket(_files_at(source, storage_options))
     store = open_store(source, Access(), storage_options)
     try:

@@ -110,7 +110,7 @@ class GrowingLevel:
         spans = {number: geometry.shard_box(number)[0] for number in self._shards}
         due = [self._shards[number] for number, span in spans.items() if span.start < steps]
         run_all(GrowingShard.publish, due, shard_workers(self._stored))
-        set_shape(self._stored.store, (steps, *geometry.shape[1:]))
+        set_shape(self._stored.store, (steps, *geometry.shape[1:]), in_haste=not is_last)
         self._published = steps
         for number in (number for number, span in spans.items() if span.stop <= steps):
             self._shards.pop(number).discard()
