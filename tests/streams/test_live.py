@@ -21,7 +21,7 @@ SIDE = 32
 RUN = {
     "shape": {"t": None, "c": 2, "y": SIDE, "x": SIDE},
     "dtype": "u4",
-    "chunks": (1, 1, 16, 16),
+    "chunks": (1, 1, 16, SIDE),
     "levels": 2,
     "compressors": None,  # So that no checksum could catch a chunk from the wrong place.
     "fsync": False,
@@ -77,14 +77,14 @@ def test_readers_never_see_a_wrong_value(path, sized):
             for name, open_array in readers.items():
                 array = open_array()
                 lengths.add(length := array.shape[0])
-                for step in range(max(0, length - 5), length):
-                    reads += 1
+                for step in range(max(0, length - 10), length):
+                    reads, channel = reads + 1, reads % 2
                     try:
-                        values = np.asarray(array[step])
+                        values = np.asarray(array[step, channel, 16:])
                     except ValueError:
                         errors[name] += 1
                     else:
-                        assert np.array_equal(values, steps(step, step + 1)[0]), (name, step)
+                        assert np.array_equal(values, plane(2 * step + channel)[16:]), (name, step)
     finally:
         kill(camera)
     print(f"{reads:,} reads at {len(lengths):,} lengths; errors: {dict(errors)}")
