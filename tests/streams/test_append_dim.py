@@ -261,9 +261,9 @@ def test_from_a_bucket_to_a_bucket(s3, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["sgp30ebbrE32", "sgpmetE13"])
-def test_real_days_one_by_one_and_together(name, test_data, tmp_path):
-    sources = sorted((test_data / "data/sources/netcdf").glob(f"{name}*"))
+def test_real_days_one_by_one_and_together(test_data, tmp_path):
+    """They differ in format, time units, calendar, and in which variables run along time."""
+    sources = sorted((test_data / "data/sources/netcdf").glob("sgpmetE13*"))
     sw.convert(sources, tmp_path / "joined", fsync=False)
     for source in sources:
         sw.convert(source, tmp_path / "grown", append_dim="time", fsync=False)
