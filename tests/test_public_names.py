@@ -47,9 +47,10 @@ def test_the_objects_that_users_hold(path):
     array = group.create_array("a", data=np.ones((4, 4)))
     stats, tiling = sw.build_stats(array, over=[(0,)]), sw.Tiling(array, 2)
     stream = sw.ImageStream(path / "run", shape={"t": None, "y": 2, "x": 2}, dtype="u1")
-    with stream, sw.TileWriter(array) as writer:
+    with stream, sw.TileWriter(array) as writer, sw.serve(array) as server:
         objects = {
             "stream": stream,
+            "server": server,
             "array": array,
             "cost": array.explain(),
             "group": group,

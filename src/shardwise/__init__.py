@@ -31,9 +31,11 @@ if TYPE_CHECKING:
     from shardwise.tiles.tiling import Tiling as Tiling
     from shardwise.tiles.writer import TileWriter as TileWriter
     from shardwise.tools.convert import convert as convert
+    from shardwise.tools.export import export as export
     from shardwise.tools.pack import pack as pack
     from shardwise.tools.reshard import reshard as reshard
     from shardwise.tools.verify import verify as verify
+    from shardwise.viewer import serve as serve
 
 # Each public name with its module, which is imported on first use to keep `import` quick.
 _MODULES = {
@@ -51,6 +53,7 @@ _MODULES = {
     "convert": "tools.convert",
     "create_array": "creation",
     "create_group": "group",
+    "export": "tools.export",
     "map_tiles": "tiles.map_tiles",
     "open": "opening",
     "open_array": "opening",
@@ -62,6 +65,7 @@ _MODULES = {
     "plan_layout": "layout.report",
     "segment": "tiles.segment",
     "reshard": "tools.reshard",
+    "serve": "viewer",
     "to_dask": "integrations.dask",
     "verify": "tools.verify",
     "write_dataset": "integrations.xarray.write_dataset",

@@ -1,5 +1,7 @@
 """Every job, in the form that the tests of their contract take. A new job joins `JOBS`."""
 
+import io
+import re
 import shutil
 import threading
 import warnings
@@ -9,10 +11,13 @@ from dataclasses import dataclass, field
 
 import dask
 import numpy as np
+import tifffile
 import xarray as xr
 from numpy.testing import assert_array_equal
 
 import shardwise as sw
+from shardwise.stores import open_store
+from shardwise.stores.base import Access
 from shardwise.stores.local.store import LocalStore
 from shardwise.stores.remote.store import RemoteStore
 
@@ -127,6 +132,11 @@ def _objects(values):
     return (values % 32 < 20).astype("u4")
 
 
+def _tiff(scene):
+    folder = open_store(scene.root, Access(), **scene.options)
+    return tifffile.imread(io.BytesIO(b"".join(folder.stream("target.tif"))))
+
+
 def _segment(scene, source, **arguments):
     tile = (scene.layout["chunks"][0] * 2, scene.layout["shards"][1])
     sw.segment(_objects, source, tile=tile, overlap=1, **arguments)
@@ -191,6 +201,13 @@ JOBS = {
         lambda s, **k: sw.pack(s.source, f"{s.target}.zip", **k),
         "overwrite",
         lambda s: s.open(f"{s.target}.zip")[...],
+    ),
+    "export to Zarr v2": JobCase(
+        lambda s, fsync, **k: sw.export(s.source, s.target, format="zarr-v2", **k),
+        "memory overwrite",
+    ),
+    "export to OME-TIFF": JobCase(
+        lambda s, fsync, **k: sw.export(s.source, f"{s.target}.tif", **k), "memory overwrite", _tiff
     ),
     "map_tiles": JobCase(
         lambda s, **k: sw.map_tiles(
@@ -264,7 +281,7 @@ def before_writes(monkeypatch, act, *, of="shards"):
 
     def counts(key):
         if of == "shards":
-            return key.startswith("c/") or key.endswith(".zip")
+            return re.fullmatch(r"c/.*|[\d/]+|.*\.(zip|tif)", key)
         return "job." in key
 
     def watch(transaction):

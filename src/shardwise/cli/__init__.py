@@ -13,12 +13,14 @@ from shardwise.errors import ArgumentError, ShardwiseError
 _COMMANDS = (
     "convert",
     "demo",
+    "export",
     "info",
     "pack",
     "plan",
     "reshard",
     "stats",
     "verify",
+    "view",
 )
 
 

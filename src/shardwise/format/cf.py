@@ -119,7 +119,8 @@ def cf_attributes(metadata: ArrayMetadata) -> Document:
     """An array's attributes, with the `_FillValue` that in Zarr v2 xarray keeps as fill value."""
     attributes = dict(metadata.document.get("attributes") or {})
     by_xarray = metadata.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes
-    if by_xarray and metadata.document.get("fill_value") is not None:
+    masks = attributes.get("_FillValue", 0) is not None  # An export may say that it does not.
+    if by_xarray and masks and metadata.document.get("fill_value") is not None:
         attributes["_FillValue"] = metadata.fill.item()
     return attributes
 

@@ -77,6 +77,13 @@ def is_array(document: Document) -> bool:
     )
 
 
+def v2_files(document: Document) -> dict[str, Document]:
+    """The two files of a v2 document by their keys. The last one makes the node open."""
+    own = {key: value for key, value in document.items() if key != "attributes"}
+    key = V2_ARRAY_KEY if is_array(document) else V2_GROUP_KEY
+    return {V2_ATTRIBUTES_KEY: document.get("attributes") or {}, key: own}
+
+
 def group_document(attributes: Mapping[str, Any] | None = None) -> Document:
     return {"zarr_format": 3, "node_type": "group", "attributes": to_json(attributes or {})}
 

@@ -63,7 +63,9 @@ def _array_node(node: Node) -> ArrayNode:
     if metadata.zarr_format == 2 and metadata.dimension_names is not None:
         del attributes["_ARRAY_DIMENSIONS"]
         # xarray masks the fill value in v2, and in v3 only what this attribute names.
-        if node.document.get("fill_value") is not None:
+        if attributes.get("_FillValue", 0) is None:  # An export's sign that nothing is masked.
+            del attributes["_FillValue"]
+        elif node.document.get("fill_value") is not None:
             attributes |= fill_value_attribute(metadata.fill)
     array = Array(StoredArray(node.store, metadata))
     return ArrayNode(array, array.fill_value, array.dimension_names, attributes)

@@ -1,13 +1,18 @@
 """A target that is one file, such as an archive. It appears whole or not at all."""
 
+import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import IO
 
 from shardwise.errors import ExistsError
 from shardwise.jobs.journal import Journal, check_idle
 from shardwise.jobs.target import check_apart
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import ANY_VERSION, Access, Part, SizedParts, Store
+from shardwise.stores.local.files import File, FileRange
+from shardwise.stores.local.store import LocalStore
+from shardwise.stores.strays import TEMPORARY_SUFFIX
 
 
 def folder_and_name(
@@ -48,6 +53,26 @@ class FileTarget:
 
         with self.folder.transaction(self.name) as commit:
             commit(SizedParts(confirmed(), nbytes), ANY_VERSION)
+
+    @contextmanager
+    def seekable(self) -> Iterator[IO[bytes]]:
+        """In place of `write`, for a writer that seeks. The file is published as the block ends."""
+        folder = self.folder
+        with folder.transaction(self.name) as commit, ExitStack() as stack:
+            file: IO[bytes]
+            if isinstance(folder, LocalStore):
+                name = self.name + TEMPORARY_SUFFIX
+                folder.remove(name, name + TEMPORARY_SUFFIX)  # What a killed job left.
+                stack.callback(folder.remove, name)
+                file = stack.enter_context(open(f"{folder.root}/{name}", "xb"))
+            else:
+                file = stack.enter_context(tempfile.NamedTemporaryFile())
+            yield file
+            file.flush()
+            self._journal.settle()
+            if not (isinstance(folder, LocalStore) and folder.link(name, self.name)):
+                whole = File(file.name)
+                commit(SizedParts([FileRange(whole, 0, whole.size)], whole.size), ANY_VERSION)
 
     def check_replaceable(self) -> None:
         """A subclass raises here if the file that is there is not of its kind."""

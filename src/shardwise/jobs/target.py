@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 from shardwise.errors import ArgumentError, ExistsError
-from shardwise.format.documents import NODE_KEYS, V3_KEY, Document, dump_document
+from shardwise.format.documents import NODE_KEYS, V3_KEY, Document
 from shardwise.jobs.journal import Journal, Rivals, Settings, check_idle
 from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
@@ -24,6 +24,7 @@ from shardwise.nodes.documents import (
     JOURNAL_KEY,
     is_unfinished,
     publish_node,
+    put_document,
     resharding_advice,
     withdraw_node,
 )
@@ -169,7 +170,7 @@ class Target:
         if self.work is self.store:
             was_swapped = bool(self._is_whole and self._job.resume)
         else:
-            self.work.put(V3_KEY, [dump_document(documents[""])])
+            put_document(self.work, documents[""])
             self._swap()
             was_swapped = True
         is_member = was_swapped and _lies_in_group(self.store)
@@ -196,7 +197,7 @@ def write_members(root: Store, documents: Mapping[str, Document]) -> None:
         return path.count("/")
 
     def write(path: str) -> None:
-        root.put(f"{path}/{V3_KEY}", [dump_document(documents[path])])
+        put_document(root, documents[path], path)
 
     paths = sorted(documents.keys() - {""}, key=depth, reverse=True)
     for _, level in itertools.groupby(paths, depth):

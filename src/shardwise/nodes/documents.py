@@ -25,6 +25,7 @@ from shardwise.format.documents import (
     dump_document,
     is_array,
     parse_document,
+    v2_files,
 )
 from shardwise.format.limits import MAX_METADATA_BYTES
 from shardwise.nodes.consolidated import (
@@ -177,9 +178,16 @@ def member_names(store: Store) -> list[str]:
     return sorted(n for n in store.names() if n not in METADATA_KEYS and not is_stray(n))
 
 
+def put_document(store: Store, document: Document, path: str = "") -> None:
+    """Store the files of the node at `path`, and tell no group above."""
+    files = v2_files(document) if document["zarr_format"] == 2 else {V3_KEY: document}
+    for key, file in files.items():
+        store.put(f"{path}/{key}" if path else key, [dump_document(file)])
+
+
 def publish_node(store: Store, document: Document) -> None:
     """Store a node's document, whatever was there. A job ends with this, for its root last."""
-    store.put(V3_KEY, [dump_document(document)])
+    put_document(store, document)
     _note_change(store)
 
 

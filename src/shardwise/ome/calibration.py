@@ -71,17 +71,21 @@ def channel_keys(channels: Sequence[Channel], dtype: np.dtype[Any]) -> Document:
     """The "omero" key. A channel without a window shows the whole range of the type."""
     entries = []
     for number, channel in enumerate(channels):
-        usual = _COLORS[number % len(_COLORS)] if len(channels) > 1 else "FFFFFF"
         ends = dict(zip(("start", "end"), channel.window or (), strict=False))
         entry = {
             "label": channel.label or str(number),
-            "color": channel.color or usual,
+            "color": channel.color or usual_color(number, len(channels)),
             "window": whole_window(ends, dtype),
             "active": True,
         }
         known = {"wavelength_id": channel.wavelength_id} if channel.wavelength_id else {}
         entries.append(entry | known)
     return {"omero": {"channels": entries}} if entries else {}
+
+
+def usual_color(number: int, count: int) -> str:
+    """For one of `count` channels that names none."""
+    return _COLORS[number % len(_COLORS)] if count > 1 else "FFFFFF"
 
 
 def _step(calibration: Calibration, axis: str) -> Quantity:

@@ -1,5 +1,6 @@
 """Turn a dataset into sharded Zarr v3."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 from shardwise import opening
@@ -20,9 +21,10 @@ from shardwise.ome.field_sizes import with_fields
 from shardwise.ome.plan_levels import Levels, with_levels
 from shardwise.sources import open_dataset
 from shardwise.sources.arrays import is_xarray_group
+from shardwise.sources.formats import format_by_suffix
 from shardwise.sources.recalibrate import with_ome_axes
 from shardwise.stores import StorageOptions, open_store
-from shardwise.stores.base import Access
+from shardwise.stores.base import Access, Store
 from shardwise.streams.append_steps import DatasetAppend, plan_growth
 from shardwise.text import Size, parse_size
 from shardwise.tools.pack import ArchiveTarget, is_archive_name
@@ -104,6 +106,15 @@ def convert(
     return opening.open(target, storage_options=storage_options)
 
 
+def check_folder_name(store: Store) -> None:
+    """Refuse a name that promises a file of another format."""
+    if format_by_suffix(Path(str(store))):
+        raise ArgumentError(
+            f"{store} is named like a file of another format, but would be a folder of Zarr. End "
+            "the name in .zarr. For OME-TIFF, use `shardwise export` to a name ending in .ome.tif."
+        )
+
+
 def with_pyramid(dataset: Dataset, levels: Levels | None, coarsen: PerAxis) -> Dataset:
     """A conversion can reorder cells, so a bare array that becomes an image gets OME's axes."""
     return dataset if levels is None else with_levels(with_ome_axes(dataset), levels, coarsen)
@@ -124,6 +135,7 @@ def plan_conversion(
         if is_archive_name(location) or dataset.derived:
             raise ArgumentError("append_dim needs a folder or a bucket, and takes no levels.")
         store = open_store(location, access, storage_options)
+        check_folder_name(store)
         return plan_growth(dataset, store, append_dim, job, compressors, **layout)
     target: Destination
     if is_archive_name(location):
@@ -133,6 +145,7 @@ def plan_conversion(
         )
     else:
         store = open_store(location, access, storage_options)
+        check_folder_name(store)
         target = copy_target(store, job, dataset.places)
         if job.overwrite:
             check_unread(store, dataset.data, deleted_first=target.deletes_first)
