@@ -105,6 +105,19 @@ def test_without_statistics_it_scans_and_advises_once(path):
         opened.shardwise(location=path / "nowhere").mean()
     assert not (path / "rain_stats").exists()
 
+    build(path / "rain", over="time", weights=weights)
+    assert opened.shardwise(weights=weights).explain(weighted=True).data_bytes == 0
+    with pytest.raises(ValueError, match="built with other weights"):
+        opened.shardwise(weights=weights + 1).mean(weighted=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*has no statistics")
+def test_a_server_that_forbids_absent_keys_is_scanned(path, http_server):
+    xr.Dataset({"v": ("t", np.arange(8.0))}).to_zarr(path, zarr_format=2)
+    opened = xr.open_dataset(http_server.url_of(path), engine=Backend).v
+    http_server.fault = lambda request: 403 if "v_stats" in request.path else None
+    assert opened.shardwise.mean() == 3.5
+
 
 def test_falling_latitudes_and_a_360_day_calendar(path):
     time = xr.date_range("2000-01-01", periods=400, calendar="360_day", use_cftime=True)

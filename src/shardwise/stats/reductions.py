@@ -209,6 +209,11 @@ class Weights:
         )
         return math.prod(found, start=np.ones([1] * len(indexes)))
 
+    def equal(self, other: "Weights") -> bool:
+        return self.factors.keys() == other.factors.keys() and all(
+            np.array_equal(values, other.factors[axes]) for axes, values in self.factors.items()
+        )
+
     def check_reach(self, stops: Sequence[int], where: object) -> None:
         for axes, values in self.factors.items():
             for axis, length in zip(axes, values.shape, strict=True):

@@ -158,8 +158,9 @@ def query(
         from shardwise.cli.stats import coordinates, results
     from shardwise.cli.stats.arguments import named_weights
     from shardwise.stats.query.open_stats import open_for_query
-    from shardwise.stats.query.stats import shape_of
+    from shardwise.stats.query.stats import snapshot_of
     from shardwise.stats.reductions import STATISTICS
+    from shardwise.stats.zep5.read import AccumulationSnapshot
 
     if (name := statistic.strip().lower()) not in STATISTICS:
         raise ArgumentError(f"The statistic {statistic!r} is none of {', '.join(STATISTICS)}.")
@@ -173,8 +174,9 @@ def query(
         weights=named_weights(weights, array),
         storage_options=options.parse_storage_options(target_options),
     )
-    weighted = weighted or bool(weights)
-    by_index = question.by_index(shape_of(stats))
+    if weights and not isinstance(snapshot_of(stats), AccumulationSnapshot):
+        weighted = True  # Only for a ZEP 5 group do they describe something other than the query.
+    by_index = question.by_index(stats)
     if explain:
         say(str(stats.explain(**by_index, weighted=weighted, statistic=name)))
         return

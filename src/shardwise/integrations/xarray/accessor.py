@@ -13,7 +13,7 @@ from shardwise.integrations.xarray.labelled_query import labelled_query
 from shardwise.sources.xarray.stored_original import stored_original
 from shardwise.stats.query.open_stats import open_for_query
 from shardwise.stats.query.plan import Explanation
-from shardwise.stats.query.stats import Stats, shape_of
+from shardwise.stats.query.stats import Stats
 from shardwise.stats.reductions import Statistic
 
 _DETACHED = (
@@ -58,7 +58,7 @@ class Accessor:
     ) -> xr.DataArray:
         query = labelled_query(self._array, dim, labels, bins, regions, groupby)
         if stats := self._stats():
-            values = getattr(stats, statistic)(**query.by_index(shape_of(stats)), weighted=weighted)
+            values = getattr(stats, statistic)(**query.by_index(stats), weighted=weighted)
         elif weighted:
             raise ArgumentError(f"{_DETACHED}, nor do their weights. {_ADVICE}")
         else:
@@ -87,9 +87,7 @@ class Accessor:
         query = labelled_query(self._array, dim, labels, bins, regions, groupby)
         if not (stats := self._stats()):
             raise ArgumentError(f"{_DETACHED}. {_ADVICE}")
-        return stats.explain(
-            **query.by_index(shape_of(stats)), weighted=weighted, statistic=statistic
-        )
+        return stats.explain(**query.by_index(stats), weighted=weighted, statistic=statistic)
 
     def _stats(self) -> Stats | None:
         original = stored_original(self._array)

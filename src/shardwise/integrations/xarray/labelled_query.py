@@ -26,6 +26,7 @@ from shardwise.stats.query.regions import (
     named_footprints,
     trace_mask,
 )
+from shardwise.stats.query.stats import Stats, snapshot_of
 from shardwise.stats.reductions import Statistic
 
 REGION = "region"
@@ -51,8 +52,9 @@ class LabelledQuery:
     cuts: dict[Hashable, Cut]
     regions: Footprints | None
 
-    def by_index(self, shape: tuple[int, ...]) -> dict[str, Any]:
-        """As `Stats` takes it, for an array that may have grown to `shape` since the frame."""
+    def by_index(self, stats: Stats) -> dict[str, Any]:
+        """As `stats` takes it. Its array may have grown since the frame was opened."""
+        shape = snapshot_of(stats).data.geometry.shape
         sizes, number = self.frame.sizes, self.frame.get_axis_num
         cuts = {number(dim): cut for dim, cut in self.cuts.items()}
         return {

@@ -153,10 +153,9 @@ def _prepare(
         raise ExistsError(f"{store} holds something other than statistics. Give another location.")
     if found and is_member and job.resume and not job.overwrite and not is_unfinished(store):
         done = parse_manifest(found, store)  # The interrupted run had got past this variable.
-        if replace(done, tile=manifest.tile, revision="") == manifest:
-            stored = StatsGroup(store, done).weights.factors
-            if all(np.array_equal(stored[axes], factors.factors[axes]) for axes in stored):
-                return functools.partial(TreeSnapshot, data, store, found)
+        is_alike = replace(done, tile=manifest.tile, revision="") == manifest
+        if is_alike and factors.equal(StatsGroup(store, done).weights):
+            return functools.partial(TreeSnapshot, data, store, found)
     allowance(data, manifest, manifest.tile, job.memory)
     target = Target(store, job)
     if manifest.zep5:

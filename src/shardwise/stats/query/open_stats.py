@@ -1,16 +1,18 @@
 """Open the statistics of an array."""
 
+import errno
 from typing import Any
 
 from shardwise.array import stored_of
 from shardwise.engine.stored_array import StoredArray
-from shardwise.errors import ArgumentError, NotFoundError
+from shardwise.errors import ArgumentError, NotFoundError, StoreError
 from shardwise.opening import open_array
 from shardwise.stats.format import manifest
 from shardwise.stats.format.stats_group import SUFFIX, beside
 from shardwise.stats.query.snapshot import Snapshot, TreeSnapshot, read_group, renewed
 from shardwise.stats.query.stats import Stats
 from shardwise.stats.query.without_stats import BareSnapshot
+from shardwise.stats.reductions import parse_weights
 from shardwise.stats.zep5 import read
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access
@@ -58,7 +60,12 @@ def open_for_query(
     """Like `open_stats`, for a query that follows at once. Without statistics, that is a scan."""
     data, snapshot = _data(array, location, storage_options), None
     if location is not None or data.store.parent() is not None:
-        snapshot = _find(data, location, weights, storage_options)
+        try:
+            snapshot = _find(data, location, weights, storage_options)
+        except StoreError as error:
+            # A bucket that may not be listed answers 403 for a key that it lacks.
+            if location is not None or error.errno != errno.EACCES:
+                raise
     return Stats(snapshot or BareSnapshot(data, weights), check, is_new=True)
 
 
@@ -78,12 +85,13 @@ def _find(
         document = read_group(store) or {}
         attributes = document.get("attributes") or {}
         if manifest.KEY in attributes:
-            if weights is not None:
-                raise ArgumentError(
-                    f"The statistics in {store} hold their own weights. Leave weights out, or "
-                    "build them again with these."
-                )
             snapshot = TreeSnapshot(data, store, document)
+            given = parse_weights(weights, data.geometry.shape, data.metadata.dimension_names)
+            if weights is not None and not given.equal(snapshot.group.weights):
+                raise ArgumentError(
+                    f"The statistics in {store} were built with other weights. Leave weights out, "
+                    "or build them again with these."
+                )
             snapshot.check_origin(beside=location is None)
             return snapshot
         if read.KEY in attributes:

@@ -10,7 +10,6 @@ import numpy as np
 
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, CorruptDataError, ReadOnlyError, StoreError
-from shardwise.format.geometry import Shape
 from shardwise.format.selection import Indices
 from shardwise.jobs.runner import Job
 from shardwise.kernel import thread_count
@@ -307,6 +306,6 @@ def _workers(data: StoredArray) -> int:
     return max(thread_count(), 1 if data.store.has_files else 4)
 
 
-def shape_of(stats: Stats) -> Shape:
-    """Of the array, as it was last seen. For the layers above this one."""
-    return stats._snapshot.data.geometry.shape
+def snapshot_of(stats: Stats) -> Snapshot:
+    """For the layers above this one."""
+    return stats._snapshot

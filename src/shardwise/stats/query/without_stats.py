@@ -26,6 +26,8 @@ class BareSnapshot(Snapshot):
 
     def __init__(self, data: StoredArray, weights: Any) -> None:
         super().__init__(data, data.store, {})
+        if not data.geometry.shape:
+            raise ArgumentError(f"{data.store} is a single value, and has no axis to reduce.")
         self._weights = parse_weights(weights, data.geometry.shape, data.metadata.dimension_names)
 
     def weights(self, *, for_data: bool) -> Weights:
