@@ -151,7 +151,8 @@ def regions(folder):
 
     def by_xvec():
         sst = xr.open_zarr(folder, chunks=None, consolidated=False).sst.load()
-        return sst.xvec.zonal_stats(series, "lon", "lat", stats="mean", method="exactextract")
+        best = {"method": "exactextract", "strategy": "raster-sequential"}
+        return sst.rename(lon="x", lat="y").xvec.zonal_stats(series, "x", "y", "mean", **best)
 
     def by_shardwise():
         sst = xr.open_dataset(folder, engine="shardwise").sst
