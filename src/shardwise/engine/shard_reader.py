@@ -22,6 +22,8 @@ from shardwise.threads import batched, run_all
 
 # What the indexes that are looked up together may hold, and how many they may be.
 _INDEX_BYTES, _MAX_INDEXES = 16 << 20, 256
+# What the shards that Python decodes side by side may hold.
+_FOREIGN_BYTES = 64 << 20
 
 
 class StoredChunks(NamedTuple):
@@ -92,7 +94,8 @@ def _read_foreign(stored: StoredArray, coder: Coder, plan: Plan) -> None:
     def read_shard(span: tuple[int, int, int]) -> None:
         _decode_shard(stored, coder, plan, stored.load_shard, span)
 
-    run_all(read_shard, plan.shards, min(stored.store.concurrency, 4 * thread_count()))
+    held = 3 * stored.metadata.chunk_nbytes + 16 * stored.geometry.slots
+    run_all(read_shard, plan.shards, min(stored.store.concurrency, max(1, _FOREIGN_BYTES // held)))
 
 
 def _decode_shard(

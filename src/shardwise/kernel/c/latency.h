@@ -22,12 +22,13 @@ static inline bool sw_is_slow(sw_latency *latency) { return latency->score >= SW
 
 static inline void sw_assume_slow(sw_latency *latency) { latency->score = SW_TOP_SCORE; }
 
-/* Note a call that began at `start` and moved `nbytes`. Returns whether it waited. */
+/* Note a call that began at `start` and moved `nbytes`. Returns whether it waited. One that was
+ * about as quick as copying its bytes speaks for a local disk. */
 static inline bool sw_note_call(sw_latency *latency, int64_t start, int64_t nbytes) {
     int64_t taken = sw_now_ns() - start;
     bool waited = taken > SW_WAIT_NS + 4 * nbytes;
     int score = latency->score; /* A vote that is lost in a race does no harm. */
     if (waited && score < SW_TOP_SCORE) latency->score = score + SW_WAIT_WEIGHT;
-    if (taken < SW_WAIT_NS && score > 0) latency->score = score - 1;
+    if (taken < SW_WAIT_NS + nbytes / 2 && score > 0) latency->score = score - 1;
     return waited;
 }
