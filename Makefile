@@ -60,7 +60,7 @@ LOWEST := $(shell grep -oE '"[a-z0-9]+>=[0-9.]+"' pyproject.toml | tr -d '"' | s
 
 test-lowest: $(VENV)/with-test $(VENV)/sample
 	rm -rf build/lowest
-	$(PIP) --no-deps --no-compile --target build/lowest $(LOWEST)
+	$(PIP) --no-compile --target build/lowest $(LOWEST)
 	PYTHONPATH=$(CURDIR)/build/lowest $(BIN)/python -m pytest -q -n auto $(TESTS)
 
 # CAREamics brings its own PyTorch, of several GB, so it gets an environment of its own.
