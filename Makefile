@@ -53,6 +53,7 @@ test-arm:
 test-system-codecs: $(VENV)/with-test
 	$(PIP) --no-deps --upgrade --target build/system . -Csetup-args=-Dsystem_codecs=true \
 		-Csetup-args=-Doptimization=0 -Csetup-args=-Dc_args=-Werror=implicit-function-declaration
+	grep -q 'libblosc2\.' build/system/shardwise/kernel/_chunks*.so
 	PYTHONPATH=$(CURDIR)/build/system $(BIN)/python -m pytest -q tests/kernel/test_codecs.py
 
 # The lowest versions that pyproject.toml allows, laid over the usual environment.
@@ -61,7 +62,7 @@ LOWEST := $(shell grep -oE '"[a-z0-9]+>=[0-9.]+"' pyproject.toml | tr -d '"' | s
 test-lowest: $(VENV)/with-test $(VENV)/sample
 	rm -rf build/lowest
 	$(PIP) --no-compile --target build/lowest $(LOWEST)
-	PYTHONPATH=$(CURDIR)/build/lowest $(BIN)/python -m pytest -q -n auto $(TESTS)
+	SHARDWISE_TESTS_MAY_SKIP=yes PYTHONPATH=$(CURDIR)/build/lowest $(BIN)/python -m pytest -q -n auto $(TESTS)
 
 # CAREamics brings its own PyTorch, of several GB, so it gets an environment of its own.
 test-careamics:

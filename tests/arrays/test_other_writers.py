@@ -20,6 +20,7 @@ BITROUND = {"name": "numcodecs.bitround", "configuration": {"keepbits": 7}}
 ROUNDED = numcodecs.BitRound(7).encode(NOISE.copy()).view("f4")
 
 pytestmark = pytest.mark.filterwarnings("ignore:Numcodecs codecs are not in the Zarr")
+newer_zarr = pytest.mark.skipif(zarr.__version__ == "3.1.2", reason="zarr 3.1.2 lacks that name")
 
 
 def stores_of(writer):
@@ -44,6 +45,7 @@ def test_every_codec_option_is_read_and_converted(name, path):
     assert_array_equal(zarr.open_array(path)[...], VALUES)
 
 
+@newer_zarr
 def test_bytes_are_written_under_their_registered_name(path):
     values = np.array([b"a", b"", b"\0\xff"], object)
     sw.create_array(path, data=values, fill_value=b"")
@@ -80,6 +82,7 @@ def test_registered_names_are_read(path, data_type, fill, chunk, expected):
     assert sw.open(path)[...].tolist() == expected
 
 
+@newer_zarr
 @pytest.mark.parametrize("zarr_format", [2, 3])
 def test_keep_keeps_bitround(tmp_path, path, zarr_format):
     filters = [BITROUND if zarr_format == 3 else numcodecs.BitRound(7)]
@@ -104,6 +107,7 @@ def test_keep_tells_of_a_filter_that_would_change_values(tmp_path, path, codec, 
     assert_array_equal(zarr.open_array(path)[...], source[...])
 
 
+@newer_zarr
 def test_a_list_of_codecs_takes_filters_and_leaves_the_callers_values(path):
     values = NOISE.copy()
     sw.create_array(path, data=values, chunks=(4, 8), compressors=[BITROUND, "zstd"])

@@ -27,7 +27,8 @@ def kept_codecs(source: ArrayMetadata, chunks: Shape) -> list[Any]:
         name, settings = named(codec) if source.zarr_format == 3 else (codec["id"], codec)
         if name.removeprefix("numcodecs.") == "bitround":
             # After another filter, it has rounded other numbers than the values.
-            if not lost and _rounds_nothing(source, bits := settings.get("keepbits"), chunks):
+            bits = settings.get("keepbits")
+            if not lost and _has_bitround() and _rounds_nothing(source, bits, chunks):
                 filters.append({"name": "numcodecs.bitround", "configuration": {"keepbits": bits}})
             else:
                 lost.append(codec)
@@ -51,6 +52,17 @@ def _as_v3(source: ArrayMetadata, stages: list[Any]) -> Any:
     else:
         pipeline = v2_pipeline("C", stages, cell, 0)
     return same_compressors(replace(source, pipeline=pipeline))
+
+
+def _has_bitround() -> bool:
+    """zarr-python 3.1.2 has it for Zarr v3 only together with an old numcodecs."""
+    from zarr.registry import get_codec_class
+
+    try:
+        get_codec_class("numcodecs.bitround")
+    except (KeyError, ValueError):
+        return False
+    return True
 
 
 def _rounds_nothing(source: ArrayMetadata, bits: Any, chunks: Shape) -> bool:
