@@ -17,7 +17,7 @@ from shardwise.ome.units import Quantity
 from shardwise.sources.acquisition import micrometers, time_step, warn_of_growth, warn_of_holes
 from shardwise.sources.guards import blaming, refuse_entities
 from shardwise.sources.image import SAMPLES, UNNAMED, ImageFile, SourceImage
-from shardwise.sources.placed import Placed
+from shardwise.sources.patchwork import Patchwork
 from shardwise.sources.raw_array import check_size
 
 _AXES = {letter: letter.lower() for letter in "TCZYX"} | {
@@ -125,7 +125,7 @@ def _image(file: Any, path: str, entries: list[Any], is_mosaic: bool) -> SourceI
         )
     starts = np.array(list(map(_plane, entries)))
     pieces = [_Subblock(path, e.file_position, e.stored_shape, e.pixel_type.dtype) for e in entries]
-    cells = Placed(pieces, starts - starts.min(axis=0))
+    cells = Patchwork(pieces, starts - starts.min(axis=0))
     plane = math.prod(n for d, n in _sizes(first).items() if d in "YXS")
     warn_of_holes(path, cells.filled_cells // plane, math.prod(cells.shape) // plane)
     ends = zip(axes, starts.min(axis=0).tolist(), cells.shape, strict=True)

@@ -18,7 +18,7 @@ from shardwise.sources.guards import blaming
 from shardwise.sources.image import ImageFile, SourceImage
 from shardwise.sources.netcdf.read_hdf5 import dataset_cells
 from shardwise.sources.netcdf.variables import reading
-from shardwise.sources.placed import Cropped, Placed
+from shardwise.sources.patchwork import Cropped, Patchwork
 
 _NO_NAME = "(name not specified)"
 
@@ -56,7 +56,7 @@ def _numbered(group: Any, kind: str, path: str) -> list[Any]:
     return members
 
 
-def _level(group: Any, path: str, members: set[str]) -> Placed:
+def _level(group: Any, path: str, members: set[str]) -> Patchwork:
     times = [_numbered(time, "Channel", path) for time in _numbered(group, "TimePoint", path)]
     volumes = []
     for channel in itertools.chain(*times):
@@ -71,7 +71,7 @@ def _level(group: Any, path: str, members: set[str]) -> Placed:
     if len(set(map(len, times))) > 1 or len({volume.shape for volume in volumes}) > 1:
         raise CorruptDataError(f"{path}: the times in {group.name} differ in channels or size.")
     starts = np.array(list(np.ndindex(len(times), len(times[0]), 1, 1, 1)))
-    return Placed(volumes, starts)
+    return Patchwork(volumes, starts)
 
 
 def _texts(holder: Any) -> dict[str, str]:

@@ -22,7 +22,7 @@ from shardwise.sources.acquisition import micrometers, warn_of_stop
 from shardwise.sources.guards import blaming, refuse_entities
 from shardwise.sources.image import SAMPLES, UNNAMED, ImageFile, SourceImage
 from shardwise.sources.joined import Joined
-from shardwise.sources.placed import Cropped
+from shardwise.sources.patchwork import Cropped
 from shardwise.sources.raw_array import RawArray, check_size
 
 _HEADER = struct.Struct("<IIBI")  # Two marks and two lengths. The last counts the XML's characters.

@@ -27,7 +27,7 @@ from shardwise.sources.acquisition import (
 )
 from shardwise.sources.guards import blaming, refuse_entities
 from shardwise.sources.image import UNNAMED, ImageFile, SourceImage
-from shardwise.sources.placed import Placed
+from shardwise.sources.patchwork import Patchwork
 from shardwise.sources.raw_array import RawArray, check_size
 
 _LOOPS = {"TimeLoop": "t", "NETimeLoop": "t", "ZStackLoop": "z", "XYPosLoop": "position"}
@@ -99,7 +99,7 @@ def read_nd2(path: str) -> ImageFile:
         images = []
         for position in np.unique(positions):
             own = positions == position
-            cells = Placed([frames[number] for number in numbers[own]], places[own])
+            cells = Patchwork([frames[number] for number in numbers[own]], places[own])
             warn_of_holes(path, len(cells.pieces), math.prod(cells.shape[:-3]))
             images.append(_image(file, path, cells, axes, int(position)))
         return ImageFile(images, {"nd2": dict(file.text_info)})
@@ -143,7 +143,7 @@ def _read(path: str, offset: int, size: int) -> bytes:
     return RawArray(path, offset, (size,), np.dtype("u1"))[(slice(0, size),)].tobytes()
 
 
-def _image(file: Any, path: str, cells: Placed, axes: list[str], position: int) -> SourceImage:
+def _image(file: Any, path: str, cells: Patchwork, axes: list[str], position: int) -> SourceImage:
     volume = file.metadata.channels[0].volume
     sizes = {
         axis: volume.axesCalibration[n]
@@ -165,7 +165,7 @@ def _stage(file: Any, position: int) -> tuple[dict[str, Quantity], str]:
     return micrometers(**stage.stagePositionUm._asdict()), stage.name or ""
 
 
-def _time_step(path: str, cells: Placed, axes: list[str]) -> dict[str, Quantity]:
+def _time_step(path: str, cells: Patchwork, axes: list[str]) -> dict[str, Quantity]:
     """As measured. The period that was asked for is often 0, or shorter than a step took."""
     if "t" not in axes:
         return {}

@@ -14,7 +14,7 @@ from shardwise.format.geometry import Box, Shape, box_shape, intersect, relative
 
 
 @dataclass(frozen=True, eq=False)
-class Placed:
+class Patchwork:
     """Pieces that do not overlap, within the least shape that holds them. Between them are zeros.
 
     A piece with fewer axes than the whole has the last ones.
