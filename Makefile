@@ -6,7 +6,7 @@ ZARR2 := $(VENV)/zarr2
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SOURCES := pyproject.toml meson.build $(shell find src -type f -not -name '*.pyc' -not -name '*.so')
 
-.PHONY: demo test test-long test-threads test-arm test-system-codecs test-lowest lint bench fuzz test-careamics
+.PHONY: demo test test-long test-threads test-arm test-system-codecs test-lowest lint bench fuzz test-microscopy test-careamics
 
 demo: $(VENV)/with-demo $(VENV)/sample
 	$(BIN)/shardwise demo $(if $(IMAGE),"$(IMAGE)")
@@ -63,6 +63,20 @@ test-lowest: $(VENV)/with-test $(VENV)/sample
 	rm -rf build/lowest
 	$(PIP) --no-compile --target build/lowest $(LOWEST)
 	SHARDWISE_TESTS_MAY_SKIP=yes PYTHONPATH=$(CURDIR)/build/lowest $(BIN)/python -m pytest -q -n auto $(TESTS)
+
+# The readers of CZI and LIF need Python 3.12, as does the newest tifffile, whose tests thus run here
+# again. ngio judges our plates. The kernel is built without optimising, which is quicker.
+MICROSCOPY_PYTHON ?= python3.12
+MICROSCOPY := .venv-microscopy
+
+test-microscopy: $(MICROSCOPY)/ready
+	$(MICROSCOPY)/bin/python -m pytest -q tests_microscopy tests/sources/test_tiff*.py
+
+$(MICROSCOPY)/ready: $(SOURCES)
+	$(MICROSCOPY_PYTHON) -m venv $(MICROSCOPY)
+	$(MICROSCOPY)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		".[microscopy]" hypothesis ngio ome-zarr-models pytest -Csetup-args=-Doptimization=0
+	@touch $@
 
 # CAREamics brings its own PyTorch, of several GB, so it gets an environment of its own.
 test-careamics:

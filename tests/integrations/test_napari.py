@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import zarr
 from numpy.testing import assert_array_equal
+from support.plates import grid, tiled, write_plate
 
+import shardwise as sw
 from shardwise.integrations.napari import get_reader
 
 components = pytest.importorskip("napari.components", reason="napari is not installed")
@@ -75,6 +77,16 @@ def test_public_data(viewer, test_data, name, labels, count):
     assert len(layers) == count
     expected = zarr.open_array(path / labels, mode="r")[...]
     assert_array_equal(np.asarray(layers[-1].data[0]).squeeze(), expected.squeeze())
+
+
+def test_a_plate_from_a_microscopes_folder(viewer, tmp_path, path):
+    pixels = write_plate(tmp_path / "raw", ["B03", "B04"], grid(2, 2, (8, 12)), (8, 12))
+    sw.convert(sw.open_source(tmp_path / "raw", channels=["DAPI", "GFP"]), path, levels=2)
+    first, second = viewer.open(path, plugin="shardwise")
+    assert (first.name, second.name, list(second.scale)) == ("DAPI", "GFP", [2, 0.5, 0.5])
+    assert 100 <= second.contrast_limits[0] < second.contrast_limits[1] < 4000
+    wells = [tiled(fields[:, 0, 1], 2) for fields in pixels.values()]
+    assert_array_equal(np.asarray(second.data[0]), tiled(wells, 2))
 
 
 def test_other_files_are_left_to_other_readers(tmp_path):

@@ -237,3 +237,18 @@ def test_info_leaves_out_the_insides_of_tables(test_data):
 
 def test_info_lists_the_arrays_of_other_sources(tmp_path):
     assert "(3, 6, 7, 2) uint16" in shardwise("info", saved(VALUES, tmp_path)).out
+
+
+@pytest.mark.parametrize("name", ["day.nc", "*.nc"])
+def test_info_takes_files_in_a_bucket(tmp_path, s3_env, name):
+    xr.Dataset({"rain": ("time", [1.0, 2.0])}).to_netcdf(tmp_path / "day.nc")
+    s3_env.obstore().put("day.nc", (tmp_path / "day.nc").read_bytes())
+    assert "(2,) float64, axes time" in shardwise("info", f"{s3_env.url}/{name}").out
+
+
+def test_the_order_of_the_result_is_not_taken_for_the_files_without_a_word(test_data):
+    source = test_data / "data/sources/nd2/cluster.nd2"
+    with pytest.warns(UserWarning, match="stores t, z, y, x, c, in this order"):
+        sw.open_source(source, axes="tczyx")
+    with pytest.raises(sw.ShardwiseError, match="and the axes t, z, y, x, c"):
+        sw.open_source(source, axes="zyx")

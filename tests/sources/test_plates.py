@@ -330,6 +330,13 @@ def test_doubtful_folders_get_a_warning(raw, names, message):
         ("s_Cy5 s_DAPI", "s_{c}.tif"),
         ("t000 t001", "t{t}.tif"),
         ("x_ch1_z1 x_ch1_z2 x_ch2_z1 x_ch2_z2", "x_ch{c}_z{z}.tif"),
+        ("d_A01_s1_w1 d_A01_s2_w1 d_A02_s1_w1 d_A02_s2_w1", "d_{well}_s{field}_w1.tif"),
+        ("a_1_1 a_1_2 a_2_1 a_2_2", "a_{t}_{z}.tif"),
+        (
+            "r01c01f01p01-ch1sk1fk1fl1 r02c01f01p01-ch1sk1fk1fl1 r01c01f01p02-ch1sk1fk1fl1 "
+            "r02c01f01p02-ch1sk1fk1fl1",
+            "r{row}c{column}f{field}p{z}-ch{c}sk{t}fk1fl1.tif",
+        ),
         ("p_B03_pos1 p_B03_pos2 p_B04_pos1 p_B04_pos2", "p_{well}_pos{field}.tif"),
     ],
 )
@@ -339,3 +346,23 @@ def test_names_that_are_not_z_get_a_pattern_that_works(raw, names, pattern):
         sw.open_source(raw)
     sw.open_source(raw, pattern=pattern)
     sw.open_source(raw, axes="tyx")
+
+
+@pytest.mark.parametrize("pattern", ["s_{c}", "s_{c}*", "s_{c}*.tif"])
+def test_a_channel_is_named_by_its_whole_word_without_the_suffix(raw, out, pattern):
+    write_named(raw, ["s_DAPI.tif", "s_DiI.tif"])
+    assert labels(sw.convert(sw.open_source(raw, pattern=pattern), out)) == ["DAPI", "DiI"]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (".", r"only in its subfolders, such as .*DAPI\.tif.* a pattern"),
+        ("B03/{c}.tif", "Give the folder, and the pattern by itself"),
+        ("B03/typo.nd2", r"No file matches .*typo\.nd2"),
+    ],
+)
+def test_a_source_that_is_given_wrongly_is_not_taken_for_zarr(raw, source, message):
+    write_named(raw, ["B03/DAPI.tif"])
+    with pytest.raises(sw.ShardwiseError, match=message):
+        sw.open_source(raw / source)

@@ -2,7 +2,6 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from support.ome import valid
 from support.public_images import (
     channels_of,
     check_public_files,
@@ -17,16 +16,9 @@ from shardwise.errors import MissingExtraError
 from shardwise.sources import formats
 
 
-def check(test_data, folder, out):
-    converted = check_public_files(test_data, folder, out)
-    for name in converted:
-        valid(out / name)
-    return converted
-
-
 def test_tiff(test_data, tmp_path):
     with pytest.warns(UserWarning, match="far larger|both in micrometer and in inch") as said:
-        converted = check(test_data, "tiff", tmp_path)
+        converted = check_public_files(test_data, "tiff", tmp_path)
     assert len({str(warning.message) for warning in said}) == 2
     assert steps_of(converted["multi_f.tiff"][0])["t"] == 10
     assert [steps_of(image) for image in converted["CMU-1-Small-Region.svs"][1:]] == [{}] * 3
@@ -34,7 +26,7 @@ def test_tiff(test_data, tmp_path):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_nd2(test_data, tmp_path):
-    (movie,) = check(test_data, "nd2", tmp_path)["example-timelapse.nd2"]
+    (movie,) = check_public_files(test_data, "nd2", tmp_path)["example-timelapse.nd2"]
     assert steps_of(movie)["t"] == pytest.approx(0.50016, rel=1e-4)
     assert position_of(movie) == {"x": 9744, "y": 18491.4}
     assert channels_of(movie, "color") == ["07FF00"]
@@ -42,12 +34,12 @@ def test_nd2(test_data, tmp_path):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_mrc(test_data, tmp_path):
-    check(test_data, "mrc", tmp_path)
+    check_public_files(test_data, "mrc", tmp_path)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_imaris(test_data, tmp_path):
-    (head,) = check(test_data, "imaris", tmp_path)["mri-stack-16bit-header.ims"]
+    (head,) = check_public_files(test_data, "imaris", tmp_path)["mri-stack-16bit-header.ims"]
     assert head["1"].shape == (13, 113, 93)
 
 

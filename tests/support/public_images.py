@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 import shardwise as sw
 from shardwise.format.geometry import whole_box
 from shardwise.sources import open_dataset
+from support.ome import valid
 
 _MICROMETERS = {"angstrom": 1e-4, "nanometer": 1e-3, "micrometer": 1, "millimeter": 1e3}
 
@@ -22,6 +23,13 @@ def images_of(path):
     if "multiscales" in root.attrs["ome"]:
         return [root]
     return [root[name] for name in root["OME"].attrs["ome"]["series"]]
+
+
+def converted(source, out, **arguments):
+    """The images that a source becomes, once ome-zarr-models has accepted them."""
+    sw.convert(source, out, fsync=False, **arguments)
+    valid(out)
+    return images_of(out)
 
 
 def _by_axis(image, kind):
@@ -50,19 +58,19 @@ def channels_of(image, key="label"):
 
 def check_public_files(test_data, folder, out):
     """Convert each file of a format, and return the images by its name."""
-    root, converted = test_data / "data/sources", {}
+    root, found = test_data / "data/sources", {}
     for entry in json.loads((root / "expected.json").read_text()):
         if entry["path"].startswith(f"{folder}/"):
             source = root / entry["path"]
-            sw.convert(source, out / source.name, fsync=False)
-            assert sw.verify(out / source.name, against=source).ok
-            converted[source.name] = images = images_of(out / source.name)
+            target = out / f"{source.name}.zarr"
+            found[source.name] = images = converted(source, target)
+            assert sw.verify(target, against=source).ok
             compared = images[:1] if entry.get("first_only") else images
             for image, expected in zip(compared, entry["images"], strict=True):
                 _check_image(image, expected)
             _check_boxes(source)
-    assert converted
-    return converted
+    assert found
+    return found
 
 
 def _check_image(image, expected):
@@ -90,10 +98,10 @@ def _check_boxes(source):
             assert_array_equal(values, whole[box], strict=True)
 
 
-def check_spoilt_copies(source, folder):
-    """A file that is cut anywhere, or encrypted, is refused before anything is written."""
+def check_spoilt_copies(source, folder, most=0.999):
+    """A file that is cut to `most` of it or less, or encrypted, is refused before any write."""
     data, spoilt = source.read_bytes(), folder / f"spoilt{source.suffix}"
-    cuts = [data[: int(share * len(data))] for share in (0, 0.001, 0.1, 0.5, 0.9, 0.999)]
+    cuts = [data[: int(share * len(data))] for share in (0, 0.001, 0.1, 0.5, 0.9, most)]
     for content in (*cuts, np.random.default_rng(0).bytes(len(data))):
         spoilt.write_bytes(content)
         with pytest.raises(sw.CorruptDataError, match=spoilt.name):

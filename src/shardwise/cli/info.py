@@ -3,6 +3,7 @@
 import json
 import math
 import shlex
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from rich.tree import Tree
 from shardwise.cli.options import SourceOptions, parse_storage_options
 from shardwise.cli.output import say, show
 from shardwise.copying.dataset import Dataset
-from shardwise.errors import ShardwiseError
+from shardwise.errors import NotFoundError, ShardwiseError
 from shardwise.format.compressors import describe_codecs
 from shardwise.format.documents import is_array, to_json
 from shardwise.format.metadata import ArrayMetadata
@@ -34,14 +35,16 @@ def command(
 ) -> None:
     """Show what a source holds. For Zarr, also its layout, files and size, and what is wrong."""
     options = parse_storage_options(source_options)
-    if is_files(path):
+    root = None
+    if not is_files(path):
+        with suppress(NotFoundError):  # A URL may hold files that are not Zarr.
+            root = survey(open_store(path, Access(), options))
+    if root is None:
         dataset = open_dataset(path, options)
         facts = json.dumps(to_json(_source_facts(dataset)), indent=2)
         say(facts if as_json else f"{path}\n{describe_source(dataset)}")
         return
-    store = open_store(path, Access(), options)
-    root = survey(store)
-    problems = diagnose(root)
+    store, problems = root.node.store, diagnose(root)
     mend = _mending_command(store) if problems else None
     if as_json:
         report = _facts(root) | {"problems": [p._asdict() for p in problems], "mend": mend}

@@ -11,7 +11,7 @@ from shardwise.errors import NotFoundError
 from shardwise.format.documents import Document
 from shardwise.format.ome import ChannelDisplay, is_label, label_colors, read_channels
 from shardwise.group import store_of
-from shardwise.ome.lazy_views import Repeated
+from shardwise.ome.lazy_views import Broadcast
 from shardwise.ome.open_levels import open_scene
 from shardwise.ome.stored_image import Pyramid
 from shardwise.opening import open
@@ -91,9 +91,9 @@ def _layer(
     axes = [own.get(image.image.names[n]) for n in shown]
     full = [image.arrays[0].shape[n] for n in shown]
 
-    def view(array: Any) -> Repeated:
+    def view(array: Any) -> Broadcast:
         shape = (n if a is None else array.shape[a] for a, n in zip(axes, full, strict=True))
-        return Repeated(Arranged(array, tuple(axes), channel), tuple(shape))
+        return Broadcast(Arranged(array, tuple(axes), channel), tuple(shape))
 
     views = _shrinking(list(map(view, pyramid.arrays)))
 
@@ -112,7 +112,7 @@ def _layer(
     return views if len(views) > 1 else views[0], settings, kind
 
 
-def _shrinking(views: list[Repeated]) -> list[Repeated]:
+def _shrinking(views: list[Broadcast]) -> list[Broadcast]:
     """napari refuses a level that is no smaller than the one before."""
     return [view for n, view in enumerate(views) if not n or view.size < views[n - 1].size]
 

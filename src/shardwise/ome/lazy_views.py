@@ -48,7 +48,7 @@ class View(ABC):
     def _read(self, cells: Ranges) -> NDArray[Any]: ...
 
 
-class Repeated(View):
+class Broadcast(View):
     """Cells that take slices with steps, repeated along their axes of length 1 to fill `shape`."""
 
     def __init__(self, cells: Cells, shape: Shape) -> None:

@@ -39,6 +39,7 @@ def plate_groups(name: str, image_counts: Mapping[WellPlace, int]) -> dict[str, 
     rows, columns = sorted(row_names), sorted({well.column for well in wells})
     plate = {
         "name": name,
+        "version": ome.VERSION,  # Without it here too, ome-zarr-models and ngio warn.
         "field_count": max(image_counts.values()),
         "rows": [{"name": row_names[row]} for row in rows],
         "columns": [{"name": f"{column:02}"} for column in columns],

@@ -48,7 +48,16 @@ class Corrections:
             image = without_single_axes(image)
         if not self.axes:
             return image
-        self.check_rank(image.levels[0].shape, image.where)
+        stated = ", ".join(image.axes)
+        self.check_rank(image.levels[0].shape, image.where, stated)
+        plane = {b for a, b in zip(image.axes, self.axes, strict=True) if a in ("y", "x")}
+        if plane - {"y", "x"} and sorted(image.axes) == sorted(self.axes):
+            # The result's order, which `info` shows, is easily taken for the file's.
+            warnings.warn(
+                f"axes: {image.where} says that it stores {stated}, in this order. As "
+                f"{''.join(self.axes)!r}, its rows or columns become another axis.",
+                stacklevel=2,
+            )
         renamed = replace(image, axes=self.axes)
         if channel_count(renamed) == channel_count(image):
             return renamed
@@ -71,11 +80,12 @@ class Corrections:
             channels = [replace(c, label=name) for c, name in zip(known, self.labels, strict=False)]
         return replace(stated, steps=steps, channels=channels)
 
-    def check_rank(self, shape: Sequence[int], where: str) -> None:
+    def check_rank(self, shape: Sequence[int], where: str, stated: str = "") -> None:
         if self.axes and len(self.axes) != len(shape):
+            named = f" and the axes {stated}" if stated else ""
             raise ArgumentError(
                 f"axes: {''.join(self.axes)!r} names {len(self.axes)} axes, and {where} has "
-                f"{len(shape)}, with the shape {tuple(shape)}."
+                f"{len(shape)}, with the shape {tuple(shape)}{named}."
             )
 
     def check_steps(self, axes: Collection[str], where: str) -> None:

@@ -29,6 +29,7 @@ _AXES = {letter: letter.lower() for letter in "TCZYX"} | {
     "V": "view",
 }
 _JPEG = (1, 4)  # Of the compressions; the second is JPEG XR.
+_DATES = (36_526, 73_051)  # The years 2000 and 2100, in days since the end of 1899.
 _DIMENSIONS = ".//Information/Image/Dimensions"
 
 
@@ -143,7 +144,7 @@ def _image(file: Any, path: str, entries: list[Any], is_mosaic: bool) -> SourceI
     # A fast scan stores fewer pixels than it covers, and super-resolution more.
     covered = zip(axes, first.shape, first.stored_shape, strict=True)
     steps = micrometers(**{a: sizes[a] * n / stored for a, n, stored in covered if a in sizes})
-    steps |= _time_step(file, root, spans["t"], path)
+    steps |= _time_step(file, root, entries, spans["t"], path)
     channels = _channels(root)[spans["c"]]
     if first.pixel_type.samples > 1:
         channels = RGBA[: first.pixel_type.samples] * (spans["c"].stop - spans["c"].start)
@@ -164,10 +165,10 @@ def _pixel_sizes(root: Element) -> dict[str, float]:
 
 def _stage(file: Any, scene: Element, first: Any) -> dict[str, Quantity]:
     """Cameras note the stage with each plane, and scanners only with the scene."""
-    subblock = first.read_segment_data(file)
-    refuse_entities(xml := subblock.metadata(), file.filepath)
-    tags = subblock.metadata(asdict=True).get("Tags") if "StageXPosition" in xml else None
-    if tags:
+    subblock = _subblock(file, first)
+    if "StageXPosition" in subblock.metadata() and (
+        tags := subblock.metadata(asdict=True).get("Tags")
+    ):
         names = {"x": "StageXPosition", "y": "StageYPosition", "z": "FocusPosition"}
         return micrometers(**{axis: tags.get(name) for axis, name in names.items()})
     if (position := scene.find("Positions/Position")) is not None:
@@ -176,14 +177,33 @@ def _stage(file: Any, scene: Element, first: Any) -> dict[str, Quantity]:
     return micrometers(**dict(zip("xy", centre.split(","), strict=False))) if centre else {}
 
 
-def _time_step(file: Any, root: Element, span: slice, path: str) -> dict[str, Quantity]:
+def _time_step(
+    file: Any, root: Element, entries: list[Any], span: slice, path: str
+) -> dict[str, Quantity]:
     if span.stop - span.start < 2:
         return {}
     positions = f"{_DIMENSIONS}/T/Positions"
-    offsets = root.findtext(f"{positions}/List/Offsets", "").split()
-    measured = time_step((offsets if file.timestamps is None else file.timestamps)[span], path)
+    stamps = file.timestamps
+    # Stamps are seconds or, from some programs, dates in days. Where they could be either, only
+    # the other records count.
+    if stamps is None or not len(stamps) or _DATES[0] < stamps[0] < _DATES[1]:
+        stamps = root.findtext(f"{positions}/List/Offsets", "").split()
+    measured = time_step(stamps[span], path) or time_step(_seconds(file, entries), path)
     interval = root.findtext(f"{positions}/Interval/Increment")
     return measured or ({"t": Quantity(float(interval), "second")} if interval else {})
+
+
+def _seconds(file: Any, entries: list[Any]) -> Any:
+    """When each time point was acquired, as one of its subblocks tells; otherwise NaN."""
+    firsts = {entry.start[entry.dims.index("T")]: entry for entry in reversed(entries)}
+    dates = [_subblock(file, firsts[time]).datetime for time in sorted(firsts)]
+    return (np.array(dates, "datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "s")
+
+
+def _subblock(file: Any, entry: Any) -> Any:
+    subblock = entry.read_segment_data(file)
+    refuse_entities(subblock.metadata(), file.filepath)
+    return subblock
 
 
 def _channels(root: Element) -> tuple[Channel, ...]:
@@ -192,9 +212,8 @@ def _channels(root: Element) -> tuple[Channel, ...]:
     channels = []
     for acquired in root.findall(f"{_DIMENSIONS}/Channels/Channel") or shown.values():
         display = shown.get(acquired.get("Id"), acquired)
-        color = display.findtext("Color") or acquired.findtext(
-            "Color"
-        )  # "#AARRGGBB", or without A.
+        # A colour is "#AARRGGBB", or lacks the A.
+        color = display.findtext("Color") or acquired.findtext("Color")
         label = display.get("Name") or acquired.get("Name")
         channels.append(Channel(label, color[-6:].upper() if color else None))
     return tuple(channels)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from shardwise.format.documents import NODE_KEYS
 from shardwise.nodes.documents import JOURNAL_KEY
 from shardwise.sources import fingerprints
 from shardwise.sources.corrections import Corrections
-from shardwise.sources.formats import FORMAT_NAMES, Format, format_of, is_zip
+from shardwise.sources.formats import FORMAT_NAMES, Format, format_by_suffix, format_of, is_zip
 from shardwise.sources.image import UNNAMED, ImageFile, SourceImage, images_dataset
 from shardwise.sources.name_order import warn_of_gap
 from shardwise.sources.planes import yokogawa
@@ -35,10 +36,13 @@ def is_plain(source: str | os.PathLike[str]) -> bool:
     path = Path(source).expanduser()
     if path.is_dir():
         files = (path / name for name in _names(path))
-        return not _is_zarr(path) and any(_is_records(f.name) or format_of(f) for f in files)
+        return not _is_zarr(path) and (
+            any(_is_records(f.name) or format_of(f) for f in files) or bool(_file_below(path))
+        )
     if path.exists():
         return not is_zip(path)
-    return glob.escape(str(path)) != str(path) and not any(map(Path.is_file, path.parents))
+    means_files = glob.escape(str(path)) != str(path) or bool(format_by_suffix(path))
+    return means_files and not any(map(Path.is_file, path.parents))
 
 
 def open_files(source: Any, corrections: Corrections) -> Dataset:
@@ -91,6 +95,11 @@ def _open_folder(folder: Path, corrections: Corrections) -> Dataset:
     names = _names(folder)
     if not any(map(_is_records, names)):
         known, others = _known_and_others(_in_order(folder / name for name in names))
+        if not known:
+            raise ArgumentError(
+                f"{folder} has files only in its subfolders, such as {_file_below(folder)}. Give "
+                "one of those folders, a glob, or a pattern such as '{well}/{c}.tif'."
+            )
         return _in_folder(_read(known, corrections), folder, known, others)
     folder = Path(os.path.abspath(folder))
     places = yokogawa.place_by_records(folder, names)
@@ -171,7 +180,8 @@ def _matches(path: Path) -> list[Path]:
     rest = str(path.relative_to(folder)).removesuffix(suffix)
     found = glob.glob(os.path.join(glob.escape(str(folder)), rest + either), recursive=True)
     if not (matches := [Path(match) for match in found if not is_stray(match)]):
-        raise NotFoundError(f"No file matches {path}.")
+        hint = " Give the folder, and the pattern by itself." * ("{" in path.name)
+        raise NotFoundError(f"No file matches {path}.{hint}")
     return matches
 
 
@@ -200,6 +210,12 @@ def _below(folder: Path, depth: int) -> list[Path]:
     for path in (folder / name for name in _names(folder)):
         found += _below(path, depth - 1) if depth > 1 and path.is_dir() else [path]
     return found
+
+
+def _file_below(folder: Path) -> Path | None:
+    """A file that could be converted, from a short look into the subfolders."""
+    below = (path for depth in ("*/*", "*/*/*") for path in islice(folder.glob(depth), 100))
+    return next((path for path in below if format_by_suffix(path) and path.is_file()), None)
 
 
 def _names(folder: Path) -> list[str]:

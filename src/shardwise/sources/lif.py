@@ -12,17 +12,18 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 import liffile
+import numpy as np
 
 from shardwise.copying.dataset import Cells
-from shardwise.errors import CorruptDataError
-from shardwise.format.geometry import whole_box
+from shardwise.errors import CorruptDataError, MetadataError
+from shardwise.format.geometry import Shape, whole_box
 from shardwise.ome.calibration import RGBA, Calibration, Channel
 from shardwise.ome.units import Quantity, unit_name
-from shardwise.sources.acquisition import micrometers, warn_of_stop
+from shardwise.sources.acquisition import micrometers, warn_of_holes, warn_of_stop
 from shardwise.sources.guards import blaming, refuse_entities
 from shardwise.sources.image import SAMPLES, UNNAMED, ImageFile, SourceImage
 from shardwise.sources.joined import Joined
-from shardwise.sources.patchwork import Cropped
+from shardwise.sources.patchwork import Cropped, Patchwork
 from shardwise.sources.raw_array import RawArray, check_size
 
 _HEADER = struct.Struct("<IIBI")  # Two marks and two lengths. The last counts the XML's characters.
@@ -64,7 +65,10 @@ def _check_header(path: str) -> None:
         if (first, second) != _HEADER_MARKS:
             raise ValueError("it does not start as a LIF file does")
         check_size(path, _HEADER.size + 2 * length)
-        refuse_entities(file.read(2 * length).decode("utf-16-le"), path)
+        xml = file.read(2 * length).decode("utf-16-le")
+    if xml == "LMS_Object_File":
+        raise MetadataError(f"{path} is a LOF file, a part of a project. Save the project as LIF.")
+    refuse_entities(xml, path)
 
 
 def _tiles(image: Any, path: str) -> list[SourceImage]:
@@ -102,27 +106,46 @@ def _cells(image: Any, path: str, where: str) -> Cells | None:
     except KeyError:
         raise CorruptDataError(f"{where}: its pixels are missing. The file is cut short.") from None
     check_size(path, block.offset + block.size)
-    shape = _padded_shape(image)
-    step_bytes = math.prod(shape[1:]) * image.dtype.itemsize
-    if not shape or not (steps := min(shape[0], block.size // step_bytes)):
+    if (stored := _acquired(image, path, where)) is None:
         return None
-    planes = math.prod(n for d, n in list(image.sizes.items())[1:] if d not in "YXS")
-    warn_of_stop(where, steps * planes, shape[0] * planes)
-    stored = RawArray(path, block.offset, (steps, *shape[1:]), image.dtype)
-    cells: Cells = Cropped(stored, whole_box((steps, *image.shape[1:])))
+    cells: Cells = Cropped(stored, whole_box(tuple(map(min, stored.shape, image.shape))))
     if image.sizes.get("S") == 3 and _descriptions(image)[0].get("ChannelTag") == _BLUE:
         axis = image.dims.index("S")
         cells = Joined([_along(cells, axis, slice(n, n + 1)) for n in (2, 1, 0)], axis)
     return cells
 
 
-def _padded_shape(image: Any) -> list[int]:
+def _acquired(image: Any, path: str, where: str) -> Cells | None:
+    """A scan that was stopped holds its first planes, which may end within a stack."""
+    block, shape, dtype = image.memory_block, _padded_shape(image), image.dtype
+    if not shape:
+        return None
+    if block.size >= math.prod(shape) * dtype.itemsize:
+        return RawArray(path, block.offset, shape, dtype)
+    depth = max(1, len("".join(letter[0] for letter in image.dims).rstrip("YXS")))
+    pieces, starts, corner, used = [], [], [0] * len(shape), 0
+    for axis in range(depth):
+        step_bytes = math.prod(shape[axis + 1 :]) * dtype.itemsize
+        if steps := (block.size - used) // step_bytes:
+            pieces.append(RawArray(path, block.offset + used, (steps, *shape[axis + 1 :]), dtype))
+            starts.append([*corner])
+        corner[axis], used = steps, used + steps * step_bytes
+    if not pieces:
+        return None
+    cells = Patchwork(pieces, np.array(starts))
+    reached = math.prod(cells.shape[:depth])
+    warn_of_holes(where, cells.filled_cells // math.prod(shape[depth:]), reached)
+    warn_of_stop(where, reached, math.prod(shape[:depth]))
+    return cells
+
+
+def _padded_shape(image: Any) -> Shape:
     """Rows may be longer than the image is wide."""
     sizes = dict(image.sizes)
     if "YX" in "".join(image.dims):
         strides = {letter: int(d.attrib["BytesInc"]) for letter, d in _dimensions(image).items()}
         sizes["X"] = max(sizes["X"], strides["Y"] // strides["X"])
-    return list(sizes.values())
+    return tuple(sizes.values())
 
 
 def _along(cells: Cells, axis: int, part: slice) -> Cropped:

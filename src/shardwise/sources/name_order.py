@@ -10,6 +10,8 @@ from pathlib import Path
 # C01 and F01 are a channel and a field more often than wells.
 _WELL = re.compile(r"(?<![A-Za-z0-9])[ABDEGH][0-9]{2}(?![A-Za-z0-9])")
 _TOKEN = re.compile(rf"{_WELL.pattern}|[0-9]+|[A-Za-z]+|.")
+# Opera Phenix and Operetta name their files so.
+_HARMONY = re.compile(r"r\d+c\d+f\d+p\d+-ch\d+sk\d+fk1fl1")
 _PARTS_BY_WORD = {
     **dict.fromkeys(["t", "tp", "time", "timepoint"], "t"),
     **dict.fromkeys(["c", "ch", "chan", "channel", "w"], "c"),
@@ -48,6 +50,8 @@ def _guessed_pattern(names: list[str], axis: str) -> str:
     """A word that varies is taken for a channel, and a number by the word before it."""
     stems = [name.rpartition(".")[0] or name for name in names]
     suffix = names[0].removeprefix(stems[0])
+    if all(map(_HARMONY.fullmatch, stems)):
+        return "r{row}c{column}f{field}p{z}-ch{c}sk{t}fk1fl1" + suffix
     rows = [_TOKEN.findall(stem) for stem in stems]
     if len(set(map(len, rows))) > 1:
         start = re.sub("[A-Za-z0-9]*$", "", os.path.commonprefix(stems))  # noqa: RUF071
@@ -60,12 +64,18 @@ def _guessed_pattern(names: list[str], axis: str) -> str:
             pattern += token
         elif all(map(_WELL.fullmatch, column)):
             pattern += "{well}"
+        elif word == "s" and "{well}" in pattern:  # A site in a well, and elsewhere a slice.
+            pattern += "{field}"
         elif token[0].isdecimal():
-            pattern += f"{{{_PARTS_BY_WORD.get(word, axis)}}}"
+            pattern += f"{{{_PARTS_BY_WORD.get(word, '')}}}"
         else:
             pattern += "{c}"
         word = token.lower() if token.isalpha() else word if token in "_- ." else ""
-    return pattern + suffix
+    # Numbers without a telling word take the parts that are left, the last one first.
+    for part in dict.fromkeys([axis, "t", "field", "c"]):
+        if f"{{{part}}}" not in pattern:
+            pattern = f"{{{part}}}".join(pattern.rsplit("{}", 1))
+    return pattern.replace("{}", "*") + suffix
 
 
 def _counters(paths: Sequence[Path]) -> list[tuple[int, ...]]:

@@ -29,7 +29,12 @@ _PARTS = {
     "z": _NUMBER,
 }
 # A star never ends within a number, or "*{z}" would leave z only the last digit.
-_WILDCARDS = {"star": r"[^/]*(?!(?<=\d)\d)", "mark": "[^/]"}
+_WILDCARDS = {
+    "star": r"[^/]*(?!(?<=\d)\d)",
+    "mark": "[^/]",
+    "word_end": "(?!(?<=[A-Za-z])[A-Za-z])",
+    "suffix": r"(?:\.[A-Za-z][A-Za-z0-9]*)*",
+}
 _MAX_STARS = 8  # The time that a name takes to fail grows with the power of their number.
 
 
@@ -50,6 +55,11 @@ class Pattern:
             raise self._refused(f"the limit is {_MAX_STARS} stars")
         self.depth = text.strip().removeprefix("./").count("/") + 1
         form = "".join(_literal(before) + _field(name) for before, name, _, _ in pieces)
+        # Or "{c}*" would take one letter of "DAPI", and a last "{c}" the name's ".tif".
+        form = form.replace(
+            f"{_field('c')}{{:any_star}}", f"{_field('c')}{{:any_word_end}}{{:any_star}}"
+        )
+        form += "{:any_suffix}" * bool(pieces[-1][1])
         types = {name: _kept_as_text(regex) for name, regex in (_PARTS | _WILDCARDS).items()}
         self._parser = parse.compile(form, {f"any_{name}": kind for name, kind in types.items()})
 

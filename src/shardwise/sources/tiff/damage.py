@@ -17,6 +17,13 @@ from shardwise.sources.guards import blaming
 _NEEDED_TAGS = {*range(256, 260), 262, 270, 273, *range(277, 280), 284, 317, *range(322, 326)}
 _NEEDED_TAGS |= {330, 339, 347}
 _UNREAD_TAG = re.compile(r"TiffTag\.fromfile.*TiffTag (\d+)")
+# Versions of tifffile differ in which of these they log as errors, and which as warnings.
+_LOSS = re.compile(
+    r"or corrupted file|shaped series (failed|axes do|shape does|raised)|has no keyframes"
+    r"|(OME|Philips|Indica) series raised"
+)
+# Planes that were planned and never acquired. They are counted, and warned of, elsewhere.
+_UNFINISHED = re.compile(r"OME series (is missing|contains|missing NumPlanes)|MMStack is missing")
 
 _reports = ContextVar[list[str] | None]("reports", default=None)
 
@@ -67,9 +74,7 @@ class _Listening:
 
 def _reporting(method: str, log: Any) -> Any:
     def report(message: object, *args: Any, stacklevel: int = 1, **options: Any) -> None:
-        tag = _UNREAD_TAG.search(str(message))
-        is_loss = int(tag[1]) in _NEEDED_TAGS if tag else method == "error"
-        if is_loss and (reports := _reports.get()) is not None:
+        if _is_loss(str(message), method) and (reports := _reports.get()) is not None:
             reports.append(str(message))
         else:
             log(message, *args, stacklevel=stacklevel + 1, **options)
@@ -79,3 +84,9 @@ def _reporting(method: str, log: Any) -> Any:
 
 _listening = _Listening()
 os.register_at_fork(after_in_child=_listening.renew_lock)
+
+
+def _is_loss(message: str, level: str) -> bool:
+    if tag := _UNREAD_TAG.search(message):
+        return int(tag[1]) in _NEEDED_TAGS
+    return bool(_LOSS.search(message)) or (level == "error" and not _UNFINISHED.search(message))

@@ -1,0 +1,114 @@
+"""What the TIFF files of microscopes, cameras and GDAL say of their pixels."""
+
+import json
+import struct
+
+import numpy as np
+import pytest
+import tifffile
+from numpy.testing import assert_array_equal
+from support.ome import counting
+from support.public_images import channels_of, converted, position_of, steps_of
+
+import shardwise as sw
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@pytest.fixture
+def tif(tmp_path):
+    return tmp_path / "image.tif"
+
+
+def write_micro_manager(path, values, frames):
+    """`values` has the axes t, position, c, y and x. Each plane follows its 13 tags at once."""
+    _, positions, channels, height, width = values.shape
+    counts = {"Frames": frames, "Positions": positions, "Channels": channels, "Slices": 1}
+    stated = {"ChNames": ["DAPI", "GFP"], "Interval_ms": 5000, "MicroManagerVersion": "2.0"}
+    body, index = json.dumps(counts | stated).encode().ljust(400), []
+    for t, position, c in np.ndindex(values.shape[:3]):
+        noted = json.dumps({"PixelSizeUm": 0.25, "XPositionUm": 100 + 50 * position}).ljust(63)
+        pixels, at = values[t, position, c].tobytes(), 40 + len(body)
+        after = at + 162 + len(pixels)
+        numbers = {256: width, 257: height, 258: 16, 259: 1, 262: 1, 273: at + 162, 277: 1}
+        numbers |= {278: height, 279: len(pixels), 296: 3}
+        tags = [(tag, 4, 1, number) for tag, number in numbers.items()]
+        tags += [(282, 5, 1, after), (283, 5, 1, after), (51123, 2, 64, after + 8)]
+        index.append((c, 0, t, position, at))
+        following = 0 if len(index) == values[..., 0, 0].size else after + 72
+        body += struct.pack("<H" + "HHII" * 13 + "I", 13, *np.ravel(sorted(tags)), following)
+        body += pixels + struct.pack("<II64s", 20_000, 1, noted.encode())
+    marks = (54773648, 40 + len(body), 483765892, 0, 99384722, 0, 2355492, 400)
+    table = struct.pack("<II", 3453623, len(index)) + np.array(index, "<u4").tobytes()
+    path.write_bytes(struct.pack("<4s9I", b"II*", 440, *marks) + body + table)
+
+
+def test_a_micro_manager_run_that_was_stopped_keeps_what_it_holds(tmp_path, out):
+    values = counting((3, 1, 2, 5, 6))
+    write_micro_manager(source := tmp_path / "run_MMStack.tif", values, 8)
+    with pytest.warns(UserWarning, match="holds 6 of the 16 planes"):
+        (image,) = converted(source, out)
+    assert_array_equal(image["0"][...], values[:, 0], strict=True)
+
+
+@pytest.mark.parametrize("kind", [{"imagej": True}, {}], ids=["ImageJ", "tifffile"])
+def test_a_cut_stack_with_one_list_of_tags_is_refused(tif, kind):
+    tifffile.imwrite(tif, counting((8, 20, 30)), truncate=True, metadata={"axes": "ZYX"}, **kind)
+    tif.write_bytes(tif.read_bytes()[:5000])
+    with pytest.raises(sw.CorruptDataError, match=r"image\.tif.*cut short"):
+        sw.open_source(tif)
+
+
+def test_each_position_of_micro_manager_is_an_image(tmp_path, out):
+    values = counting((3, 2, 2, 5, 6))
+    write_micro_manager(source := tmp_path / "run_MMStack.tif", values, 3)
+    first, second = converted(source, out)
+    assert_array_equal(second["0"][...], values[:, 1], strict=True)
+    assert steps_of(second) == {"t": 5, "y": 0.25, "x": 0.25}
+    assert (position_of(first), position_of(second)) == ({"x": 100}, {"x": 150})
+    assert channels_of(second) == ["DAPI", "GFP"]
+
+
+def test_an_acquisition_that_was_stopped_keeps_what_it_holds(tif, out):
+    values = counting((3, 5, 6))
+    xml = """<OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06"><Image ID="Image:0">
+        <Pixels ID="Pixels:0" DimensionOrder="XYTCZ" Type="uint16" SizeX="6" SizeY="5" SizeZ="1"
+        SizeC="1" SizeT="8"><TiffData IFD="0" PlaneCount="3"/></Pixels></Image></OME>"""
+    tifffile.imwrite(tif, values, photometric="minisblack", description=xml, metadata=None)
+    with pytest.warns(UserWarning, match=r"image\.tif holds 3 of the 8 planes"):
+        (image,) = converted(tif, out)
+    assert_array_equal(image["0"][...], values, strict=True)
+
+
+def test_channels_that_are_stored_last_come_first(tif, out):
+    values = counting((7, 6, 2))
+    tifffile.imwrite(tif, values, metadata={"axes": "YXC"})
+    (image,) = converted(tif, out)
+    assert_array_equal(image["0"][...], np.moveaxis(values, -1, 0), strict=True)
+
+
+def test_the_means_of_a_geotiff_skip_its_nodata(tif, out):
+    values = np.array([[-9999, 10, -9999, -9999], [20, 30, -9999, -9999]], "int16")
+    tifffile.imwrite(tif, values, extratags=[(42113, "s", 0, "-9999")])
+    (image,) = converted(tif, out, levels=2)
+    assert image["1"][...].tolist() == [[20, -9999]]
+    assert image["0"].attrs["_FillValue"] == image["1"].attrs["_FillValue"] == -9999
+
+
+METAMORPH = """<MetaData><PlaneInfo><prop id="spatial-calibration-state" type="bool" value="on"/>
+    <prop id="spatial-calibration-x" type="float" value="0.25"/>
+    <prop id="spatial-calibration-y" type="float" value="0.25"/>
+    <prop id="spatial-calibration-units" type="string" value="um"/></PlaneInfo></MetaData>"""
+MAKERS = {
+    "Aperio": {"description": "Aperio Image Library v12\n6x5|MPP = 0,25", "tile": (16, 16)},
+    "MetaMorph": {"description": METAMORPH, "software": "MetaSeries"},
+    "FEI": {"extratags": [(34682, "s", 0, "[Scan]\nPixelWidth=2.5e-7\nPixelHeight=2.5e-7\n")]},
+    "Zeiss": {"extratags": [(34118, "s", 0, "AP_PIXEL_SIZE\nPixel Size = 250 nm\n")]},
+}
+
+
+@pytest.mark.parametrize("maker", MAKERS)
+def test_a_makers_pixel_size_counts_before_the_resolution(tif, out, maker):
+    tifffile.imwrite(tif, counting((5, 6)), resolution=(77, 77), metadata=None, **MAKERS[maker])
+    (image,) = converted(tif, out)
+    assert steps_of(image) == pytest.approx({"y": 0.25, "x": 0.25})
