@@ -172,6 +172,16 @@ def test_a_stride_gives_each_origin_once_over_all_ranks(length, stride, batch_si
     assert len(seen) == max(len(expected), count * world_size)
 
 
+@pytest.mark.parametrize(
+    ("crop", "stride", "planes"), [((1, 4), 4, range(6)), ((1, 4), (4, 4), [0, 4, 5]), (1, 4, [0, 4, 5])]
+)
+def test_one_stride_for_all_axes_skips_no_plane(path, crop, stride, planes):
+    image = stored(path, numbered(6, 9))
+    loader = sw.CropLoader(image, crop, batch_size=5, stride=stride, origins=True)
+    columns = [0, 4, 8 if crop == 1 else 5]
+    assert sorted(origins_of(loader)) == list(itertools.product(planes, columns))
+
+
 def test_each_epoch_of_a_stride_is_shuffled_anew(path):
     loader = sw.CropLoader(stored(path, numbered(5)), 1, batch_size=5, stride=1)
     places = np.zeros((5, 5))
@@ -203,6 +213,13 @@ def test_an_image_that_is_listed_twice_stays_on_one_side(tmp_path):
     a, b = (stored(tmp_path / name, numbered(4)) for name in "ab")
     loader = sw.CropLoader([a, b, a, a], 2, batch_size=50, batches=1, origins=True)
     assert [{o[0] for o in origins_of(side)} for side in loader.split(0.5)] == [{0, 2, 3}, {1}]
+
+
+def test_a_split_by_image_shares_no_partner(tmp_path):
+    a, b, c = (stored(tmp_path / name, numbered(4)) for name in "abc")
+    for pairs in ([(a, b), (b, a)], [(b, a), (c, a)]):
+        with pytest.raises(sw.ShardwiseError, match="a is paired with images on both sides"):
+            sw.CropLoader(pairs, 2, batch_size=1).split(0.5)
 
 
 def test_bad_input(tmp_path):

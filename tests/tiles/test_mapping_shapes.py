@@ -199,12 +199,17 @@ def test_bad_input(source, tmp_path):
     short, grey = stored(tmp_path / "short", IMAGE[0, 1:]), stored(tmp_path / "grey", IMAGE[0])
     square = stored(tmp_path / "square", IMAGE[0, :, :20], dimension_names=["y", "x"])
     turned = stored(tmp_path / "turned", IMAGE[0, :, :20], dimension_names=["x", "y"])
+    capitals = stored(tmp_path / "capitals", IMAGE[0, :, :20], dimension_names=["X", "Y"])
     write_plate(tmp_path / "plate")
     before = files_in(tmp_path)
     for fn, given_source, target, more, message in [
         (np.add, (source, short), out, {}, r"short of shape \(19, 28\) .* cannot be tiled like"),
         (np.add, (square, turned), out, {}, "turned .* cannot be tiled like"),
         (np.add, (tmp_path / "plate", source), out, {}, "cannot be paired"),
+        (np.add, (square, capitals), out, {}, "capitals .* cannot be tiled like"),
+        (np.add, [source, source], out, {}, "pass a tuple"),
+        (np.copy, source, (out, tmp_path / "b"), {}, "must be a dict"),
+        (np.copy, source, out, {"zoom": None}, "positive factors"),
         (np.copy, (), out, {}, "empty tuple"),
         (np.copy, source, {}, {}, "empty dict"),
         (np.copy, source, write, {}, r"no dict .* tile \(0, 0, 0\) .* targets are \['a', 'b'\]"),

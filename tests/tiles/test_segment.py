@@ -195,6 +195,23 @@ def test_labels_and_a_table_for_a_plate(path, tmp_path):
         sw.segment(bright, plate, labels="nuclei", **tiles)
 
 
+def test_a_label_as_a_source(path):
+    sw.convert(sw.open_source(MASK.astype("u1"), axes="yx"), path, fsync=False)
+    sw.segment(lambda x: x, path, labels="mask", **TILES)
+    mask, before = path / "labels/mask", files_in(path)
+
+    def of_mask(_, masks):
+        return Components()(masks)
+
+    with pytest.raises(sw.ShardwiseError, match=r"mask is a label.* Give \(image, label\)"):
+        sw.segment(Components(), mask, labels="ids", **TILES)
+    with pytest.raises(sw.ShardwiseError, match="inside the other"):
+        sw.segment(of_mask, (path, mask), labels="mask", overwrite=True, **TILES)
+    assert files_in(path) == before
+    image = sw.segment(of_mask, (path, mask), labels="ids", **TILES)
+    assert_same_objects(image["labels/ids/0"][...], ndimage.label(MASK)[0])
+
+
 def test_a_name_in_the_table_stays_text(path, tmp_path):
     source = stored(path, MASK, dimension_names=["=1+1", "x"])
     sw.segment(Components(), source, tmp_path / "ids", table=tmp_path / "a.csv", **TILES)
@@ -233,6 +250,7 @@ def test_bad_input(source, path, tmp_path):
         ({"fn": lambda x: x[:, 1:] * 1}, r"shape \(7, 8\) for tile"),
         ({"fn": lambda x: x[:, None] * 1}, "Labels have the tile's shape"),
         ({"fn": lambda x: {"ids": x}}, "Expected one array"),
+        ({"fn": ndimage.label}, "returned a tuple .* take the array from its result"),
         ({"overlap": 0}, "data.zarr have no overlap along axis 0"),
         ({"overlap": {"y": 2}}, "no overlap along axis 1"),
         ({"match": 1.5}, "match is 1.5"),

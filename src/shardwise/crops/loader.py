@@ -45,7 +45,7 @@ class CropLoader:
         pad: "constant", "edge" or "reflect" lets a crop reach over the image's edges, as long as
             its centre stays inside.
         stride: The step between origins, as a tuple or by axis. An epoch then gives each origin
-            once, in a random order.
+            once, in a random order. One number serves every axis that is cropped longer than 1.
 
     Examples:
         >>> image = sw.create_array("image.zarr", data=np.arange(400).reshape(20, 20))

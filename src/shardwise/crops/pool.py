@@ -44,7 +44,13 @@ class Pool:
                 f"A share of {share} of {len(images)} images, starting with {images[0]}, leaves a "
                 "side without a crop. Choose another share, or give an axis to cut them along."
             )
-        return self._only(set(images[:-count])), self._only(set(images[-count:]))
+        first, second = self._only(set(images[:-count])), self._only(set(images[-count:]))
+        if shared := first._locations & second._locations:
+            raise ArgumentError(
+                f"{min(shared)} is paired with images on both sides of the split, which would "
+                "share it. Give an axis to cut them along."
+            )
+        return first, second
 
     def draw(self, rng: np.random.Generator, count: int) -> Draw:
         """Every possible crop is equally likely."""
@@ -92,6 +98,10 @@ class Pool:
     @cached_property
     def _cumulative(self) -> NDArray[np.float64]:
         return np.cumsum([float(math.prod(source.room)) for source in self.sources])
+
+    @property
+    def _locations(self) -> set[str]:
+        return {str(stored_of(m.array).store) for source in self.sources for m in source.members}
 
     def _only(self, locations: set[str]) -> "Pool":
         kept = [n for n, source in enumerate(self.sources) if source.location in locations]

@@ -1,14 +1,16 @@
 """Epochs that visit each origin of a grid once, in an order that takes no memory."""
 
 import math
+from numbers import Integral
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwise.crops.image import CropSource
 from shardwise.crops.pool import Draw, Pool
 from shardwise.errors import ArgumentError
 from shardwise.format.axes import PerAxis, shape_per_axis
-from shardwise.format.geometry import box_shape, ceil_div
+from shardwise.format.geometry import Shape, box_shape, ceil_div
 from shardwise.format.selection import Indices
 
 _MAX_ORIGINS = 1 << 62
@@ -20,9 +22,7 @@ class StridedOrigins:
 
     def __init__(self, pool: Pool, stride: PerAxis, batch_size: int, world_size: int) -> None:
         sources = pool.sources
-        self._strides = np.array(
-            [shape_per_axis(stride, each.crop, each.names, "stride") for each in sources], np.int64
-        )
+        self._strides = np.array([_strides(stride, each) for each in sources], np.int64)
         spare = [np.subtract(box_shape(each.window), each.crop) for each in sources]
         self._last = np.maximum(0, spare)
         self._overhangs = np.array([each.overhang for each in sources])
@@ -53,6 +53,14 @@ class StridedOrigins:
     def _first_turn(self, step: int) -> int:
         """Batches are full for as long as an origin is left for each later one."""
         return min(step * self._batch_size, self._total - (self._steps - step))
+
+
+def _strides(stride: PerAxis, source: CropSource) -> Shape:
+    """One number must not step over planes or channels that are cropped one at a time."""
+    steps = shape_per_axis(stride, source.crop, source.names, "stride")
+    if isinstance(stride, Integral) and max(source.crop, default=1) > 1:
+        return tuple(step if n > 1 else 1 for step, n in zip(steps, source.crop, strict=True))
+    return steps
 
 
 def _shuffled(turns: Indices, count: int, keys: NDArray[np.unsignedinteger]) -> Indices:

@@ -92,6 +92,8 @@ def map_tiles(
         >>> sw.map_tiles(lambda x: x.repeat(2, axis=1), ramp, "long.zarr", tile=2, zoom=2)[...]
         array([0, 0, 1, 1, 2, 2, 3, 3])
     """
+    if isinstance(target, tuple | list):
+        raise ArgumentError("Several targets must be a dict, with the keys of what fn returns.")
     named = target if isinstance(target, dict) else {None: target}
     if not named:
         raise ArgumentError("target is an empty dict; expected at least one path or array.")

@@ -32,6 +32,10 @@ from shardwise.tiles.tiling import MAX_TILES, TileGrid, check_count
 # Small batches are read several at a time, so that the chunks which they share are decoded once.
 _READ_BYTES = 4 << 20
 _READS_AHEAD = 2
+_ONE_ARRAY = (
+    "Expected one array, or a list of one for each tile. Where a function gives more, as "
+    "ndimage.label does, take the array from its result."
+)
 
 # What the function gives for one tile: an array for each target.
 Values = list[NDArray[Any]]
@@ -73,7 +77,7 @@ class Call:
         try:
             parts = [as_numpy(result[k]) for k in self.keys] if self.keys else [as_numpy(result)]
         except (TypeError, ValueError) as error:
-            raise refusal(f"a {type(result).__name__}", f"That is no array: {error}") from error
+            raise refusal(f"a {type(result).__name__}", _ONE_ARRAY) from error
         for part in parts:
             if part.shape[:1] != stacks[0].shape[:1]:
                 raise refusal(f"shape {part.shape}", "It must keep the batch's axis.")
@@ -162,6 +166,8 @@ class Model:
 
 
 def find_sources(source: Any) -> list[InputImages]:
+    if isinstance(source, list):
+        raise ArgumentError("source is a list. To give fn a batch of each array, pass a tuple.")
     if not (sources := source if isinstance(source, tuple) else (source,)):
         raise ArgumentError("source is an empty tuple; expected at least one array.")
     return list(map(find_images, sources))
@@ -224,12 +230,11 @@ def is_among(number: int, ordered: Indices) -> bool:
 
 def _grid_beside(other: InputImage, image: InputImage, grid: TileGrid) -> TileGrid:
     axes, shape = ResultAxes.of(grid, 1, None, image.location), other.array.shape
-    followed = [
-        image.names[a] if image.names and a is not None else None for a in axes.leaders(len(shape))
-    ]
+    names, own = ([name and name.casefold() for name in i.names or ()] for i in (image, other))
+    followed = [names[a] if names and a is not None else None for a in axes.leaders(len(shape))]
     is_transposed = any(
         name and name != theirs and name in followed
-        for name, theirs in zip(other.names or (), followed, strict=False)
+        for name, theirs in zip(own, followed, strict=False)
     )
     if is_transposed or not axes.fits(shape, grid.shape):
         raise ArgumentError(

@@ -93,7 +93,7 @@ def _factors(zoom: Zoom, grid: TileGrid, names: Names) -> tuple[Fraction, ...]:
     else:
         axes = zip(grid.whole_axes, grid.tile, strict=True)
         given = [zoom if size > 1 and not whole else None for whole, size in axes]
-        if zoom != 1 and all(factor is None for factor in given):
+        if _fraction(zoom, zoom) != 1 and all(factor is None for factor in given):
             raise ArgumentError(f"zoom={zoom!r} needs an axis that is tiled longer than 1.")
     return tuple(_fraction(1 if factor is None else factor, zoom) for factor in given)
 

@@ -16,7 +16,7 @@ from shardwise.jobs.journal import Journal, Settings, check_idle
 from shardwise.jobs.new_members import NewMembers
 from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
-from shardwise.jobs.target import unfinished_job
+from shardwise.jobs.target import check_apart, unfinished_job
 from shardwise.nodes.documents import find_node, read_node
 from shardwise.ome.build_pyramid import fill_levels, plan_level_fills
 from shardwise.ome.make_image import list_label, unlist_label
@@ -48,6 +48,11 @@ class LabelTarget:
             )
         check_idle(root)
         self.source = find_images(source, skips=NewMembers(root).skips)
+        if any(ome.is_label(self.source.dataset.groups[i.group or ""]) for i in self.source.images):
+            raise ArgumentError(
+                f"{root} is a label, and labels={name!r} belongs in an image. Give (image, label) "
+                "as the source, or give a target."
+            )
         self._name, self._storing, self._job = name, storing, job
         self._members, self._labels = NewMembers(root), Dataset({}, places=(root,))
         self._levels: dict[str, Fill] = {}
@@ -59,6 +64,7 @@ class LabelTarget:
             join(image.group, ome.LABELS, self._name),
             self.source.dataset.groups[image.group],
         )
+        check_apart(self.store.child(path), [source.store for source in model.sources])
         placed = self._storing.place(self._work(join(path, "0")), model, form)
         metadata = placed.stored.metadata
         self._labels.arrays[join(path, "0")] = ArrayNode(
