@@ -173,7 +173,8 @@ def test_a_stride_gives_each_origin_once_over_all_ranks(length, stride, batch_si
 
 
 @pytest.mark.parametrize(
-    ("crop", "stride", "planes"), [((1, 4), 4, range(6)), ((1, 4), (4, 4), [0, 4, 5]), (1, 4, [0, 4, 5])]
+    ("crop", "stride", "planes"),
+    [((1, 4), 4, range(6)), ((1, 4), (4, 4), [0, 4, 5]), (1, 4, [0, 4, 5])],
 )
 def test_one_stride_for_all_axes_skips_no_plane(path, crop, stride, planes):
     image = stored(path, numbered(6, 9))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from shardwise.errors import ArgumentError, StoreError, needs_extra
 from shardwise.jobs.journal import Journal
-from shardwise.jobs.shard_log import Ranges, ShardLog, Task
+from shardwise.jobs.shard_log import ShardLog, ShardRanges, Task
 from shardwise.stores.base import Store
 
 # A cluster gets its tasks in batches: few enough to leave the driver idle, and small enough that
@@ -139,8 +139,8 @@ def run_on_cluster(
             client.cancel(list(queued))
 
 
-def _run_batch(task: Task, earlier: Ranges, permit: Permit, batch: range) -> Ranges:
-    finished: Ranges = {}
+def _run_batch(task: Task, earlier: ShardRanges, permit: Permit, batch: range) -> ShardRanges:
+    finished: ShardRanges = {}
     log = ShardLog(earlier, finished, permit.check)
     with permit.used():
         for number in batch:

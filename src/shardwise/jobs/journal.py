@@ -19,7 +19,7 @@ from shardwise.errors import ArgumentError, ExistsError, StoreError
 from shardwise.format.documents import Document, to_json
 from shardwise.jobs import holder as holders
 from shardwise.jobs.holder import LIVE_RUNS, Holder, in_use, parse_record
-from shardwise.jobs.shard_log import Ranges, ShardLog
+from shardwise.jobs.shard_log import ShardLog, ShardRanges
 from shardwise.jobs.source import Source
 from shardwise.nodes.documents import JOURNAL_KEY, RESHARD_NOTE, is_resharding, resharding_advice
 from shardwise.stores.base import Commit, Store, Version
@@ -53,7 +53,7 @@ class Journal:
         self.key, self._lock_name = self.own_keys = _keys(file)
         self.earlier: Document | None = None  # What an unfinished job left.
         self.notes: Document = {}  # What a resumed job needs to know, such as a plan.
-        self._holder, self._finished = Holder.new(), Ranges()
+        self._holder, self._finished = Holder.new(), ShardRanges()
         self.log = ShardLog(self._finished, self._finished, self.check)
         self._settings: dict[str, str] | None = None
         self._owns = store.access.locking and rivals != "share"

@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterable, Iterator
 from shardwise.jobs.source import Source
 
 # The starts and stops of ranges of shards, in order, by a name that the job gives each array.
-Ranges = dict[str, list[int]]
+ShardRanges = dict[str, list[int]]
 
 
 class ShardLog:
     """A task asks this what is left to do, and tells it what is done."""
 
-    def __init__(self, earlier: Ranges, finished: Ranges, check: Callable[[], None]) -> None:
+    def __init__(
+        self, earlier: ShardRanges, finished: ShardRanges, check: Callable[[], None]
+    ) -> None:
         """The two may be one. `check` raises once the run has lost its right to write."""
         self._earlier, self._finished, self.check = earlier, finished, check
         self._lock = threading.Lock()
@@ -45,12 +47,12 @@ class ShardLog:
         for shard in map(int, shards):
             self._add(name, shard, shard + 1)
 
-    def merge(self, ranges: Ranges) -> None:
+    def merge(self, ranges: ShardRanges) -> None:
         for name, edges in ranges.items():
             for start, stop in zip(edges[::2], edges[1::2], strict=True):
                 self._add(name, start, stop)
 
-    def snapshot(self) -> Ranges:
+    def snapshot(self) -> ShardRanges:
         with self._lock:
             return {name: list(edges) for name, edges in self._finished.items()}
 

@@ -29,8 +29,8 @@ from shardwise.tiles.stitcher import Output, Stitcher, stitch
 from shardwise.tiles.targets import (
     NewTarget,
     OpenedTarget,
-    Placed,
     Storing,
+    TiledResult,
     open_target,
     settings_of,
 )
@@ -169,7 +169,7 @@ def _follow(journal: Journal, job: Job, permits: ExitStack) -> tuple[str, Callab
 
 
 def _pieces(
-    model: Model, places: list[Placed], outputs: list[Output], numbers: Iterable[int]
+    model: Model, places: list[TiledResult], outputs: list[Output], numbers: Iterable[int]
 ) -> Iterator[list[Patch] | None]:
     ahead, behind = itertools.tee(numbers)
     for number, values in zip(behind, model.results(ahead), strict=True):
@@ -180,7 +180,7 @@ def _pieces(
         )
 
 
-def _piece(number: int, values: NDArray[Any], placed: Placed, output: Output) -> Patch:
+def _piece(number: int, values: NDArray[Any], placed: TiledResult, output: Output) -> Patch:
     values = values.swapaxes(0, 1) if placed.swaps and values.ndim > 1 else values
     try:
         return output.blend.piece(placed.grid.numbered(number), values)

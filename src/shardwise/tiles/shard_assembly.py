@@ -198,7 +198,7 @@ class _Draft:
     encoding: list[Future[None]] = field(default_factory=list)
 
 
-class Assembler:
+class ShardAssembler:
     """Pieces outside the `owned` shards are ignored. Each is stored within `committing`."""
 
     def __init__(

@@ -23,8 +23,8 @@ from shardwise.jobs.runner import Job, progress_bar
 from shardwise.jobs.shard_log import ShardLog
 from shardwise.jobs.source import Source
 from shardwise.tiles.blending import Blend, BlendName, Patch
-from shardwise.tiles.shard_assembly import Assembler
-from shardwise.tiles.targets import Placed
+from shardwise.tiles.shard_assembly import ShardAssembler
+from shardwise.tiles.targets import TiledResult
 from shardwise.tiles.tiling import AxisTiles
 
 # A region is at least this many tiles long, so that most of its tiles are its own.
@@ -46,7 +46,7 @@ class Output:
     def of(
         cls,
         name: str,
-        placed: Placed,
+        placed: TiledResult,
         blend: BlendName,
         live: Indices | None,
         check: Callable[[], None] | None = None,
@@ -192,7 +192,7 @@ class Stitcher:
             memory, assemblers = self.memory // len(self.outputs), []
             for out, owned in zip(self.outputs, shards, strict=True):
                 guard = functools.partial(committing, out)
-                assembler = Assembler(out.stored, memory, out.blend, owned, guard)
+                assembler = ShardAssembler(out.stored, memory, out.blend, owned, guard)
                 assemblers.append(stack.enter_context(assembler))
             ahead, behind = itertools.tee(numbers)
             for number, pieces in zip(behind, self.produce(ahead), strict=True):

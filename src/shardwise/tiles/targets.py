@@ -37,7 +37,7 @@ Form = tuple[Shape, np.dtype[Any]] | None
 
 
 @dataclass(frozen=True)
-class Placed:
+class TiledResult:
     """One image's result, and where the tiles lie in it."""
 
     stored: StoredArray
@@ -74,7 +74,7 @@ class Storing:
         stored.coder(writing=True)  # Unknown codecs fail here, before anything is replaced.
         return stored
 
-    def place(self, store: Store, model: Model, form: Form) -> Placed:
+    def place(self, store: Store, model: Model, form: Form) -> TiledResult:
         """A new array for a model's results."""
         image, axes, given = model.image, model.axes, model.image.names
         tile, dtype = form or (axes.grid.tile, image.array.dtype)
@@ -97,7 +97,9 @@ class Storing:
         stored = self._without(set(given or ()) - set(names or ())).array(
             store, shape, storable_dtype(dtype), names, like
         )
-        return Placed(stored, axes.grid_of(shape, stored.geometry.shards, leaders), swaps=swaps)
+        return TiledResult(
+            stored, axes.grid_of(shape, stored.geometry.shards, leaders), swaps=swaps
+        )
 
     def _without(self, dropped: set[str | None]) -> "Storing":
         """A layout by name may serve several targets, of which some lack an axis."""
@@ -117,7 +119,7 @@ class NewTarget:
         self._target = Target(store, job, [p for each in sources for p in each.dataset.places])
         self._hierarchy = ResultHierarchy(sources[0], as_labels=as_labels)
 
-    def place(self, model: Model, form: Form) -> Placed:
+    def place(self, model: Model, form: Form) -> TiledResult:
         placed = self._storing.place(self._target.work.child(model.image.path), model, form)
         self._hierarchy.add(model.image, placed.stored, list(map(float, model.axes.zoom)))
         return placed
@@ -138,7 +140,7 @@ class OpenedTarget:
         self.store = self.stored.store
         self.stored.check_writable()
 
-    def place(self, model: Model, _: Form) -> Placed:
+    def place(self, model: Model, _: Form) -> TiledResult:
         shape, axes, grid = self.stored.geometry.shape, model.axes, model.grid
         if not axes.fits(shape, axes.grid.shape):
             raise ArgumentError(
@@ -156,7 +158,9 @@ class OpenedTarget:
                     f"The target {self.store} is the source, and with resume or a scheduler a "
                     "shard may go through fn twice. Choose another target."
                 )
-        return Placed(self.stored, axes.grid_of(shape, self.stored.geometry.shards), is_new=False)
+        return TiledResult(
+            self.stored, axes.grid_of(shape, self.stored.geometry.shards), is_new=False
+        )
 
     def is_same(self, source: StoredArray) -> bool:
         return self.store.holds(source.store) and source.store.holds(self.store)
@@ -200,7 +204,7 @@ def open_target(
     return OpenedTarget(array, job, "refuse" if as_labels else "share")
 
 
-def settings_of(models: list[Model], results: Iterable[Placed]) -> dict[str, Any]:
+def settings_of(models: list[Model], results: Iterable[TiledResult]) -> dict[str, Any]:
     """What a resumed job must not change."""
     arrays = [placed.stored for placed in results]
     return {

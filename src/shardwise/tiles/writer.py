@@ -19,7 +19,7 @@ from shardwise.opening import open_array
 from shardwise.stores import StorageOptions
 from shardwise.text import Size, parse_size
 from shardwise.tiles.blending import Blend, BlendName, Patch, as_numpy, check_blend
-from shardwise.tiles.shard_assembly import Assembler
+from shardwise.tiles.shard_assembly import ShardAssembler
 from shardwise.tiles.tiling import MAX_TILES, Tile, Tiling, grid_for
 
 
@@ -73,7 +73,7 @@ class TileWriter:
             raise ArgumentError(f"blend={blend!r} needs a tiling, to know which tiles overlap.")
         self._owned = owned
         self._memory, self._room = parse_size(memory, "memory"), stored.geometry.shape
-        self._assembler = Assembler(stored, self._memory, self._blend, owned)
+        self._assembler = ShardAssembler(stored, self._memory, self._blend, owned)
         self._process, self._closed = os.getpid(), False
         self._writes, self._idle = 0, threading.Condition()
         # Unlike `__del__`, this runs no code for a closed writer, and so swallows no Ctrl-C.
@@ -170,7 +170,7 @@ class TileWriter:
                 spare = ceil_div(2 * length, shard) * shard
                 roomy = with_length(roomy, axis, spare if length > room else room)
             self._assembler.close()
-            self._assembler, self._room = Assembler(roomy, self._memory), roomy.geometry.shape
+            self._assembler, self._room = ShardAssembler(roomy, self._memory), roomy.geometry.shape
 
     def _write(self, piece: Patch, tile: Tile | None = None) -> None:
         self._check_process()

@@ -110,7 +110,8 @@ def _read(file: RemoteFile, copies: "_Copies") -> Contents:
         contents = read(path)
     variables = {
         name: replace(
-            v, cells=_Cells(file, copies, v.cells, v.cells.shape, v.cells.dtype, v.cells.chunks)
+            v,
+            cells=_BucketCells(file, copies, v.cells, v.cells.shape, v.cells.dtype, v.cells.chunks),
         )
         for name, v in contents.variables.items()
     }
@@ -118,7 +119,7 @@ def _read(file: RemoteFile, copies: "_Copies") -> Contents:
 
 
 @dataclass(frozen=True)
-class _Cells:
+class _BucketCells:
     file: RemoteFile
     copies: "_Copies"
     local: Any  # The cells as they were in a copy, by its `path`.

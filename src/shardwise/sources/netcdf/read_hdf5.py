@@ -23,7 +23,7 @@ _SCALE_LINKS = ("DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS")
 
 
 @dataclass(frozen=True)
-class _Cells:
+class _Hdf5Cells:
     path: str
     name: str
     shape: Shape
@@ -78,12 +78,12 @@ def _add_group(contents: Contents, path: str, group: Any, trail: tuple[Any, ...]
             )
 
 
-def dataset_cells(dataset: Any, path: str, name: str) -> _Cells:
+def dataset_cells(dataset: Any, path: str, name: str) -> _Hdf5Cells:
     """The values of the dataset that the file at `path` has under `name`."""
     _check_readable(dataset, path, ())
     cell = dataset.dtype.shape
     chunks = (*(dataset.chunks or run_of_cells(dataset.shape, dataset.dtype)), *cell)
-    return _Cells(path, name, (*dataset.shape, *cell), np.dtype(_dtype(dataset)), chunks)
+    return _Hdf5Cells(path, name, (*dataset.shape, *cell), np.dtype(_dtype(dataset)), chunks)
 
 
 def _dtype(dataset: Any) -> np.dtype[Any] | None:

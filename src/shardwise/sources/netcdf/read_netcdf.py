@@ -21,7 +21,7 @@ from shardwise.sources.raw_array import check_size
 
 
 @dataclass(frozen=True)
-class _Cells:
+class _NetcdfCells:
     """Each read opens the file: one that stayed open would hold its lock and its caches."""
 
     path: str
@@ -76,7 +76,7 @@ def _add_group(contents: Contents, path: str, group: Any) -> None:
         chunks = tuple(stored) if isinstance(stored, list) else run_of_cells(shape, dtype)
         # A variable that is named like a dimension may have another name in HDF5.
         is_deflated = (variable.filters() or {}).get("zlib", False) and name not in group.dimensions
-        cells = _Cells(contents.path, join(path, name), shape, dtype, chunks, is_deflated)
+        cells = _NetcdfCells(contents.path, join(path, name), shape, dtype, chunks, is_deflated)
         contents.variables[cells.name] = Variable(cells, variable.dimensions, attributes)
     for name, member in group.groups.items():
         _add_group(contents, join(path, name), member)

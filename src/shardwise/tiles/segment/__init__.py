@@ -43,13 +43,13 @@ from shardwise.tiles.stitcher import Output, Stitcher, stitch
 from shardwise.tiles.targets import (
     NewTarget,
     OpenedTarget,
-    Placed,
     Storing,
+    TiledResult,
     open_target,
     settings_of,
 )
 
-_Target = NewTarget | OpenedTarget | LabelTarget
+_Destination = NewTarget | OpenedTarget | LabelTarget
 
 
 def segment(
@@ -127,7 +127,7 @@ def segment(
         raise ArgumentError(f"match is {match!r}; expected an intersection over union from 0 to 1.")
     job = Job(parse_size(memory, "memory"), scheduler, resume, overwrite, progress)
     storing, access = Storing(chunks, shards, compressors), Access(True, fsync, locking)
-    into: _Target
+    into: _Destination
     if labels is None:
         found = find_sources(source)
         into = open_target(target, found, storing, job, access, storage_options, as_labels=True)
@@ -150,20 +150,22 @@ def segment(
         _check_tiles(model)
     models = probed(models, job)
     places = {model: _place(model, into, ids) for model in models}
-    images = map_all(lambda model: _Image.of(model, places[model]), models, into.store.concurrency)
+    images = map_all(
+        lambda model: _Segmentation.of(model, places[model]), models, into.store.concurrency
+    )
     with file.claim() if file else nullcontext():
         return _run(images, into, float(match), file, job)
 
 
 @dataclass(frozen=True)
-class _Image:
+class _Segmentation:
     model: Model
     sources: list[Source]
-    placed: Placed
+    placed: TiledResult
     scratch: Scratch
 
     @classmethod
-    def of(cls, model: Model, placed: Placed) -> "_Image":
+    def of(cls, model: Model, placed: TiledResult) -> "_Segmentation":
         scratch = Scratch(placed.stored.store.child(FOLDER), placed.grid, model.numbers)
         return cls(model, list(map(Source.of_array, model.sources)), placed, scratch)
 
@@ -179,7 +181,7 @@ def _check_tiles(model: Model) -> None:
         raise ArgumentError(f"The tiles {grid.tile} of {where} have over {MAX_CELLS:,} cells.")
 
 
-def _place(model: Model, into: _Target, ids: np.dtype[Any]) -> Placed:
+def _place(model: Model, into: _Destination, ids: np.dtype[Any]) -> TiledResult:
     [(shape, dtype)] = model.forms or [(model.grid.tile, ids)]
     axes = zip(shape, model.axes.leaders(len(shape)), strict=True)
     if not shape or any(a is None or n not in (1, model.grid.tile[a]) for n, a in axes):
@@ -194,7 +196,11 @@ def _place(model: Model, into: _Target, ids: np.dtype[Any]) -> Placed:
 
 
 def _run(
-    images: list[_Image], into: _Target, match: float, table: FileTarget | None, job: Job
+    images: list[_Segmentation],
+    into: _Destination,
+    match: float,
+    table: FileTarget | None,
+    job: Job,
 ) -> Array | Group:
     places, workers = [image.placed for image in images], into.store.concurrency
     columns = header(places) if table else []
@@ -228,7 +234,7 @@ def _run(
         return into.publish()
 
 
-def _first_pass(images: list[_Image], job: Job, journal: Journal) -> None:
+def _first_pass(images: list[_Segmentation], job: Job, journal: Journal) -> None:
     """On one machine a task is an image, and on a cluster enough packs to fill a batch."""
     is_here, tasks = job.scheduler is None, []
     for image in images:
@@ -242,13 +248,16 @@ def _first_pass(images: list[_Image], job: Job, journal: Journal) -> None:
 
 
 def _fill_packs(
-    tasks: list[tuple[_Image, range]], advance: Callable[[int], None], number: int, log: ShardLog
+    tasks: list[tuple[_Segmentation, range]],
+    advance: Callable[[int], None],
+    number: int,
+    log: ShardLog,
 ) -> None:
     image, packs = tasks[number]
     image.scratch.fill(image.model, image.sources, packs, log, advance)
 
 
-def _stitcher(image: _Image, numbering: Numbering, job: Job) -> Stitcher:
+def _stitcher(image: _Segmentation, numbering: Numbering, job: Job) -> Stitcher:
     stored = image.placed.stored
     if numbering.count > np.iinfo(dtype := stored.metadata.dtype).max:
         raise ArgumentError(

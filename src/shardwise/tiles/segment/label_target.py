@@ -27,7 +27,7 @@ from shardwise.threads import run_all
 from shardwise.tiles.images import find_images
 from shardwise.tiles.model import Model
 from shardwise.tiles.result_groups import describe
-from shardwise.tiles.targets import Form, Placed, Storing
+from shardwise.tiles.targets import Form, Storing, TiledResult
 
 
 class LabelTarget:
@@ -57,7 +57,7 @@ class LabelTarget:
         self._members, self._labels = NewMembers(root), Dataset({}, places=(root,))
         self._levels: dict[str, Fill] = {}
 
-    def place(self, model: Model, form: Form) -> Placed:
+    def place(self, model: Model, form: Form) -> TiledResult:
         image = model.image
         assert image.group is not None
         path, own = (

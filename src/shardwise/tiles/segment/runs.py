@@ -11,14 +11,14 @@ from shardwise.format.selection import Indices
 MAX_CELLS = (1 << 32) - 1
 
 
-class Runs(NamedTuple):
+class LabelRuns(NamedTuple):
     """The cells of a box in C order. No run goes past the end of a row."""
 
     stops: NDArray[np.uint32]
     objects: NDArray[Any]
 
     @classmethod
-    def of(cls, cells: NDArray[Any]) -> "Runs":
+    def of(cls, cells: NDArray[Any]) -> "LabelRuns":
         is_last = np.empty(cells.shape, bool)
         np.not_equal(cells[..., 1:], cells[..., :-1], out=is_last[..., :-1])
         is_last[..., -1:] = True
@@ -30,7 +30,7 @@ class Runs(NamedTuple):
         return np.asarray(np.diff(self.stops, prepend=0), np.int64)
 
 
-def renumbered(kept: Runs, faces: list[Runs]) -> tuple[int, int, list[Runs]]:
+def renumbered(kept: LabelRuns, faces: list[LabelRuns]) -> tuple[int, int, list[LabelRuns]]:
     """Number a tile's objects from 1, those that keep a cell first. Also count those, and all."""
     parts = [kept, *faces]
     values = np.concatenate([np.zeros(1, kept.objects.dtype), *(runs.objects for runs in parts)])
@@ -43,10 +43,10 @@ def renumbered(kept: Runs, faces: list[Runs]) -> tuple[int, int, list[Runs]]:
     numbers, total = np.zeros(len(where), np.uint32), len(inside) + len(outside)
     numbers[np.concatenate([inside, outside])] = np.arange(1, total + 1)
     objects = np.split(numbers[values], np.cumsum([len(runs.objects) for runs in parts]))
-    return len(inside), total, list(map(Runs, (runs.stops for runs in parts), objects))
+    return len(inside), total, list(map(LabelRuns, (runs.stops for runs in parts), objects))
 
 
-def matches(one: Runs, other: Runs, match: float) -> tuple[Indices, Indices]:
+def matches(one: LabelRuns, other: LabelRuns, match: float) -> tuple[Indices, Indices]:
     """The pairs of objects, in two labellings of a box, whose intersection over union is above."""
     stops = np.sort(np.concatenate([one.stops, other.stops]), kind="stable")  # Some twice.
     lengths = np.diff(stops, prepend=0)

@@ -24,7 +24,7 @@ from shardwise.jobs.source import Source
 from shardwise.stores.base import Store
 from shardwise.threads import Background, map_all, prefetched
 from shardwise.tiles.model import Model, Values
-from shardwise.tiles.segment.runs import Runs, renumbered
+from shardwise.tiles.segment.runs import LabelRuns, renumbered
 from shardwise.tiles.tiling import Tile, TileGrid
 
 FOLDER = ".shardwise-objects"
@@ -70,7 +70,7 @@ class Scratch:
         left = log.left(name, wanted)
         advance(sum(len(self.numbers_in(pack)) for pack in set(wanted) - set(left)))
 
-        def commit(pack: int, tiles: list[list[Runs]]) -> None:
+        def commit(pack: int, tiles: list[list[LabelRuns]]) -> None:
             parts = _packed(tiles)
             for source in sources:
                 source.check()
@@ -157,9 +157,9 @@ class Sections:
         """A section of only background is not stored."""
         return bool(self.spans[row, section, 1])
 
-    def runs(self, row: int, section: int = 0) -> Runs:
+    def runs(self, row: int, section: int = 0) -> LabelRuns:
         data = self.scratch.read(row // self.scratch.pack_rows, *self.spans[row, section].tolist())
-        return Runs(*np.frombuffer(data, "<u4").reshape(2, -1))
+        return LabelRuns(*np.frombuffer(data, "<u4").reshape(2, -1))
 
 
 def check_labels(
@@ -174,8 +174,8 @@ def check_labels(
         raise ArgumentError(f"fn returned shape {shape} for {name()}; expected {grid.tile}.")
 
 
-def _as_runs(model: Model, number: int, cells: Values) -> list[Runs]:
-    sections = list(map(Runs.of, cells))
+def _as_runs(model: Model, number: int, cells: Values) -> list[LabelRuns]:
+    sections = list(map(LabelRuns.of, cells))
     if (least := min(runs.objects.min(initial=0) for runs in sections)) < 0:
         raise ArgumentError(
             f"fn returned the id {least} for {model.name(number)}. Expected 0 for background, and "
@@ -184,7 +184,7 @@ def _as_runs(model: Model, number: int, cells: Values) -> list[Runs]:
     return sections
 
 
-def _packed(tiles: list[list[Runs]]) -> list[bytes]:
+def _packed(tiles: list[list[LabelRuns]]) -> list[bytes]:
     width = 2 + 2 * len(tiles[0])
     table, parts, at = [], [], 8 * width * len(tiles) + _CHECKSUM_BYTES
     for kept, *faces in tiles:

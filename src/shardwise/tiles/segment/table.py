@@ -21,7 +21,7 @@ from shardwise.threads import batched
 from shardwise.tiles.images import InputImage
 from shardwise.tiles.segment.numbering import Numbering
 from shardwise.tiles.segment.scratch import Sections
-from shardwise.tiles.targets import Placed
+from shardwise.tiles.targets import TiledResult
 
 _LINES_AT_ONCE = 10_000
 
@@ -36,8 +36,8 @@ def open_table(
     return FileTarget(folder, name, overwrite, apart)
 
 
-def header(places: list[Placed]) -> list[str]:
-    def axes(placed: Placed) -> list[str]:
+def header(places: list[TiledResult]) -> list[str]:
+    def axes(placed: TiledResult) -> list[str]:
         names = placed.stored.metadata.dimension_names or [None] * len(placed.grid.shape)
         return [name or f"axis{number}" for number, name in enumerate(names)]
 

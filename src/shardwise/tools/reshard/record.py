@@ -13,7 +13,7 @@ from shardwise.format.documents import Document, to_json
 from shardwise.format.metadata import ArrayMetadata, parse_array
 from shardwise.format.selection import Indices
 from shardwise.jobs.journal import digest
-from shardwise.jobs.shard_log import Ranges
+from shardwise.jobs.shard_log import ShardRanges
 from shardwise.layout.read_patterns import weighted
 from shardwise.nodes.documents import JOURNAL_KEY, RESHARD_NOTE
 from shardwise.stores.base import clean_path
@@ -78,7 +78,7 @@ def replaced_name(path: str) -> str:
     return f"old/{path}"
 
 
-def read_record(root: LocalStore, journal: Document) -> tuple[Plan, Ranges]:
+def read_record(root: LocalStore, journal: Document) -> tuple[Plan, ShardRanges]:
     try:
         note = journal["notes"][RESHARD_NOTE]
         if note["version"] != _VERSION:

@@ -25,7 +25,7 @@ from shardwise.format.documents import dump_document
 from shardwise.format.selection import Indices
 from shardwise.jobs.journal import Journal
 from shardwise.jobs.runner import Job, progress_bar
-from shardwise.jobs.shard_log import Ranges, ShardLog
+from shardwise.jobs.shard_log import ShardLog, ShardRanges
 from shardwise.ome.downsample import Coarsened
 from shardwise.stores.base import Store
 from shardwise.stores.local.store import LocalStore
@@ -62,7 +62,7 @@ class Resharding:
         root: LocalStore,
         plan: Plan,
         job: Job,
-        log: Ranges,
+        log: ShardRanges,
         listings: Mapping[str, Listing] | None = None,
         linking: Collection[str] = (),
     ) -> None:
