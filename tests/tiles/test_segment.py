@@ -224,7 +224,7 @@ def test_a_damaged_scratch_is_noticed(source, tmp_path, monkeypatch):
 
     with before_writes(monkeypatch, fail), pytest.raises(Stopped):
         sw.segment(Components(), source, tmp_path / "ids", **TILES)
-    pack = tmp_path / "ids" / first_pass.FOLDER / "0"
+    pack = tmp_path / "ids" / first_pass.FOLDER / "pack-0"
     pack.write_bytes(pack.read_bytes()[:-12] + b"\7" * 12)
     with pytest.raises(sw.CorruptDataError, match="missing or damaged"):
         sw.segment(Components(), source, tmp_path / "ids", resume=True, **TILES)

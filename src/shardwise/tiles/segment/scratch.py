@@ -75,7 +75,7 @@ class Scratch:
             for source in sources:
                 source.check()
             log.check()
-            self.store.put(str(pack), parts)
+            self.store.put(_key(pack), parts)
             log.finish(name, [pack], None)
 
         def labelled() -> Iterator[tuple[int, Values]]:
@@ -109,11 +109,11 @@ class Scratch:
         return Sections(self, np.asarray(self.numbers, np.int64), rows[:, 0], rows[:, 1], spans)
 
     def read(self, pack: int, start: int, stop: int) -> memoryview:
-        found = self.store.read(str(pack), start, stop)
+        found = self.store.read(_key(pack), start, stop)
         data = memoryview(found.data if found else b"")
         if xxhash.xxh3_64_digest(content := data[:-_CHECKSUM_BYTES]) != data[-_CHECKSUM_BYTES:]:
             raise CorruptDataError(
-                f"{self.store}/{pack}, which held the objects of some tiles, is missing or "
+                f"{self.store}/{_key(pack)}, which held the objects of some tiles, is missing or "
                 "damaged. Start again with overwrite."
             )
         return content
@@ -172,6 +172,10 @@ def check_labels(
         )
     if shape != grid.tile:
         raise ArgumentError(f"fn returned shape {shape} for {name()}; expected {grid.tile}.")
+
+
+def _key(pack: int) -> str:
+    return f"pack-{pack}"
 
 
 def _as_runs(model: Model, number: int, cells: Values) -> list[LabelRuns]:
