@@ -1,5 +1,7 @@
 """Against the real package. CAREamics' own stitching in memory gives the expected values."""
 
+import doctest
+import inspect
 import os
 import shutil
 import subprocess
@@ -50,6 +52,18 @@ def careamist(microscopy, tmp_path_factory):
     image = microscopy / "6001240_labels_v0.5.zarr"
     model.train(train_data=image, loading=ImageStackLoading(load_stacks))
     return model
+
+
+@pytest.mark.parametrize("public", [PredictionWriter, load_stacks, predict])
+def test_a_docstring_explains_each_parameter_and_its_example_runs(
+    public, careamist, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    text, names = inspect.getdoc(public), {"np": np, "sw": sw, "careamist": careamist}
+    assert all(f"\n    {name}: " in text for name in inspect.signature(public).parameters)
+    example = doctest.DocTestParser().get_doctest(text, names, public.__name__, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted > failed == 0
 
 
 def in_memory(careamist, values):

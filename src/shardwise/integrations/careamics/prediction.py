@@ -42,8 +42,34 @@ def predict(
 ) -> Array | Group:
     """Predict an array, an OME-Zarr image or a plate in tiles, as `careamist.predict` would.
 
-    `tile` and `overlap` have a length for each of the model's spatial axes. `axes` are in
-    CAREamics' letters, and by default follow from the dimension names or the model's own.
+    This returns the target: a float32 array, or the source's hierarchy with one for each image.
+
+    Args:
+        careamist: A trained `careamics.CAREamist`.
+        source: An array, an OME-Zarr image, a plate or another group, or its path or URL.
+        target: A path or URL, which opens only once it is complete.
+        tile: The length of a tile along the model's spatial axes, for all or by axis.
+        overlap: The pixels that neighbouring tiles share, given in the same way.
+        chunks: The unit of compression and of reading; by default a sharded source's.
+        shards: The pixels in one file, or None for a file for each chunk.
+        axes: The source's axes in CAREamics' letters, such as "SYX". By default they follow from
+            the dimension names, and without names they are the model's own.
+        batch_size: The most tiles in a batch. None leaves it to CAREamics.
+        memory: The budget for what waits to be written. The model comes on top.
+        overwrite: Replace an array, a group or an unfinished run.
+        storage_options: Options for the target's URL.
+        fsync: Whether writes wait for the disk.
+        locking: Whether the job claims its target, and writers take locks.
+
+    Examples:
+        Here `careamist` has been trained on 2-D images, so it takes each plane on its own.
+
+        >>> from shardwise.careamics import predict
+        >>> noise = np.random.default_rng(0).poisson(100, (2, 48, 48))
+        >>> stack = sw.create_array("stack.zarr", data=noise, dimension_names=("z", "y", "x"))
+        >>> denoised = predict(careamist, stack, "denoised.zarr", tile=32, overlap=16)
+        >>> denoised.shape, denoised.dtype
+        ((2, 48, 48), dtype('float32'))
     """
     config = careamist.config.data_config
     writer = _OwningWriter(

@@ -71,9 +71,22 @@ class ImageStack(ZarrImageStack):  # type: ignore[misc]
 
 
 def load_stacks(source: Any, axes: str, storage_options: StorageOptions = None) -> list[ImageStack]:
-    """The loader for `careamics.ImageStackLoading`.
+    """Open each image of a source as a stack that CAREamics reads patches from.
 
-    `source` is an array, an OME-Zarr image or a plate, or a list of those.
+    To train or predict with it, pass `loading=careamics.ImageStackLoading(load_stacks)`.
+
+    Args:
+        source: An array, a group, or its path or URL, or a list of these. An OME-Zarr image or
+            plate gives the largest level of each image, and another group gives every array.
+        axes: The arrays' axes in CAREamics' letters, such as "SYX".
+        storage_options: Options for the source's URL.
+
+    Examples:
+        >>> from shardwise.careamics import load_stacks
+        >>> planes = sw.create_array("planes.zarr", data=np.arange(32).reshape(2, 4, 4))
+        >>> [stack] = load_stacks("planes.zarr", "SYX")
+        >>> stack.extract_patch(1, None, coords=(0, 0), patch_size=(2, 2)).tolist()
+        [[[16.0, 17.0], [20.0, 21.0]]]
     """
     sources = source if isinstance(source, list | tuple) else [source]
     return [

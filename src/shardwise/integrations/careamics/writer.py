@@ -32,8 +32,37 @@ from shardwise.tiles.writer import TileWriter
 class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
     """A Lightning callback, and its own `WriteStrategy`, for one tiled prediction of `source`.
 
-    `target` gets a float32 array at the path of each image in `source`, and the groups above them.
-    It opens once all is written.
+    Use it with a `Trainer` of your own; `predict` does the same in one call.
+
+    Args:
+        source: The array, OME-Zarr image, plate or other group that is predicted, or its path.
+        target: A path or URL, which gets a float32 array at the path of each image in `source`,
+            and the groups above them. It opens once all is written.
+        chunks: The unit of compression and of reading; by default a sharded source's.
+        shards: The pixels in one file, or None for a file for each chunk.
+        memory: The budget for what waits to be written, in each process.
+        overwrite: Replace an array, a group or an unfinished run.
+        storage_options: Options for the target's URL.
+        fsync: Whether writes wait for the disk.
+        locking: Whether writers take locks.
+
+    Examples:
+        Here `careamist` has been trained on 2-D images, with `data_type="custom"`.
+
+        >>> from careamics.lightning import CareamicsDataModule, ImageStackLoading
+        >>> from lightning.pytorch import Trainer
+        >>> from shardwise.careamics import PredictionWriter, load_stacks
+        >>> planes = sw.create_array("planes.zarr", data=np.ones((2, 48, 48)))
+        >>> config = careamist.config.data_config.convert_mode(
+        ...     "predicting", new_patch_size=(32, 32), overlap_size=(16, 16), new_axes="SYX"
+        ... )
+        >>> loading = ImageStackLoading(load_stacks)
+        >>> data = CareamicsDataModule(config, pred_data="planes.zarr", loading=loading)
+        >>> writer = PredictionWriter(planes, "denoised.zarr")
+        >>> trainer = Trainer(callbacks=[writer], logger=False, enable_progress_bar=False)
+        >>> trainer.predict(careamist.model, datamodule=data, return_predictions=False)
+        >>> sw.open("denoised.zarr").shape
+        (2, 48, 48)
     """
 
     # It takes no lock, which one that its user abandons would keep.
