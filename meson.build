@@ -46,7 +46,12 @@ foreach name : [
   sources += kernel / 'c' / name + '.c'
 endforeach
 py.extension_module('_chunks', sources, dependencies: [codecs, dependency('threads')], kwargs: settings)
-py.extension_module('_files', kernel / '_files.pyx', kwargs: settings)
+py.extension_module(
+  '_files',
+  [kernel / '_files.pyx', kernel / 'c/replace.c'],
+  dependencies: dependency('threads'),
+  kwargs: settings,
+)
 
 # Nothing reads floating-point exception flags. Saying so lets the compiler vectorise the loops
 # that skip NaN, and changes no result.

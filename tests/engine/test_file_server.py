@@ -10,6 +10,7 @@ import time
 import numpy as np
 import psutil
 import pytest
+import zarr
 from numpy.testing import assert_array_equal
 from support.file_server import before_each_read, on_file_server, serve
 
@@ -195,3 +196,30 @@ def test_an_index_is_read_once_however_many_shards_there_are(path):
     assert rounds[0] >= count
     assert rounds[3] < count / 16  # A full cache reads a few entries in place of an index.
     assert rounds[-1] < 0.01
+
+
+@on_file_server
+def test_whole_shards_take_few_calls_and_respect_other_writers(path):
+    array = store(path)
+    folder, server = stored_of(array).store, serve(path)
+    array[...] = VALUES + 1
+    server.count_anew()
+    array[...] = VALUES + 2
+    assert server.calls <= 6 * SHARDS + 8  # Two of them sync.
+
+    (path / "c/0/1.__lock").write_bytes(b"what a dead writer left" * 100)
+    shutil.rmtree(path / "c/5")
+    with folder.transaction("c/0/0"):
+        (writer := threading.Thread(target=array.__setitem__, args=(..., VALUES))).start()
+        while array[127, 127] != VALUES[127, 127]:
+            time.sleep(0.01)
+        assert writer.is_alive()
+        assert array[0, 0] == VALUES[0, 0] + 2
+    writer.join()
+    assert_array_equal(zarr.open_array(path)[...], VALUES)
+    assert sw.verify(path).leftovers == []
+
+    path.rename(path.with_name("moved"))
+    with pytest.raises(sw.ShardwiseError, match="is gone"):
+        array.write_chunks({(y, x): 1 for y in range(2) for x in range(2)})
+    assert not path.exists()

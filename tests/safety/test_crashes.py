@@ -50,19 +50,20 @@ def killed_at(step, work):
     return child.exitcode != 0
 
 
-def test_200_kills_at_random_moments_lose_nothing(path):
+def test_kills_at_random_moments_lose_nothing(path, sized):
     context, random = multiprocessing.get_context("fork"), np.random.default_rng(0)
     noise = random.integers(0, 1000, (2, 64, 256), "i4")
     array = stored(path, noise, chunks=(2, 8, 64), shards=(2, 32, 256))
     returned = context.RawValue("i", 0)
 
     def keep_writing(started):
-        started.send(None)
-        for n in itertools.count(returned.value + 1):
+        for n in itertools.count(first := returned.value + 1):
             array[0] = noise[0] + n
             returned.value = n
+            if n == first:
+                started.send(None)
 
-    for _ in range(200):
+    for _ in range(sized(30, 200)):
         listening, started = context.Pipe(duplex=False)
         writer = context.Process(target=keep_writing, args=(started,))
         writer.start()

@@ -159,11 +159,11 @@ def test_a_value_that_does_not_fit_changes_nothing(path, bad_step):
 def test_readers_see_all_steps_or_none_wherever_it_stops(tmp_path, monkeypatch):
     transaction, keys = LocalStore.transaction, []
 
-    def failing(store, key):
+    def failing(store, key, **how):
         keys.append(os.path.relpath(f"{store}/{key}", path))
         if len([key for key in keys if "job" not in key]) > stop:  # As after a kill, none succeeds.
             raise OSError
-        return transaction(store, key)
+        return transaction(store, key, **how)
 
     for stop in range(7):
         append(days(0), path := tmp_path / str(stop), shards={"time": 2, "lat": 12})

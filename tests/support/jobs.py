@@ -286,9 +286,9 @@ def before_writes(monkeypatch, act, *, of="shards"):
 
     def watch(transaction):
         @contextmanager
-        def watched(store, key):
+        def watched(store, key, **how):
             if not counts(key) or getattr(acting, "now", False):
-                with transaction(store, key) as commit:
+                with transaction(store, key, **how) as commit:
                     yield commit
                 return
             under_way.append(key)
@@ -296,7 +296,7 @@ def before_writes(monkeypatch, act, *, of="shards"):
                 acting.now = True
                 act(next(numbers))
                 acting.now = False
-                with transaction(store, key) as commit:
+                with transaction(store, key, **how) as commit:
                     yield commit
             finally:
                 acting.now = False

@@ -65,10 +65,10 @@ def interrupt(path, at="c/1/0", **settings):
     """Run until the shard `at` is about to be written."""
     transaction = LocalStore.transaction
 
-    def stop(store, key):
+    def stop(store, key, **how):
         if key == at:
             raise Stopped
-        return transaction(store, key)
+        return transaction(store, key, **how)
 
     with one_task_a_wave(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(LocalStore, "transaction", stop)

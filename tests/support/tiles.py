@@ -90,10 +90,10 @@ def counted_commits():
     """How often each shard's key is replaced, in any store."""
     commits, update = Counter(), Store.update
 
-    def counting_update(store, key, step):
+    def counting_update(store, key, step, **how):
         if key.startswith("c/"):
             commits[key] += 1
-        return update(store, key, step)
+        return update(store, key, step, **how)
 
     with mock.patch.object(Store, "update", counting_update):
         yield commits

@@ -14,8 +14,7 @@ from shardwise.engine.shards import Shard
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import CorruptDataError, StoreError
 from shardwise.format.selection import Indices
-from shardwise.format.shard_index import ABSENT, Index, empty_index
-from shardwise.kernel import DamagedChunk, crc32c
+from shardwise.kernel import DamagedChunk, build_index, crc32c
 from shardwise.stores.base import ANY_VERSION, Commit, Part, Version
 from shardwise.stores.local.files import File, FileRange, part_length, write_part
 from shardwise.threads import stop_if_cancelled
@@ -53,9 +52,9 @@ def commit_shard(stored: StoredArray, number: int, produce: Producer, cover: Cov
             old = _load_old(stored, number)
             replace(old.version if old else None, old)
 
-    stored.check_writable()
+    stored.check_writable(key := stored.metadata.shard_key(number))
     try:
-        stored.store.update(stored.metadata.shard_key(number), step)
+        stored.store.update(key, step, blind=cover is Cover.ALL)
     except (CorruptDataError, DamagedChunk) as error:
         if cover is Cover.IN_BOUNDS:  # Writing all of a damaged shard must mend it.
             commit_shard(stored, number, produce, Cover.ALL)
@@ -146,26 +145,17 @@ def _chunk_parts(
         yield from filter(part_length, parts)
 
 
-def _index_of(stored: StoredArray, written: _Written, start: int) -> Index:
-    index = empty_index(stored.geometry.slots)
-    if written:
-        slots, lengths = map(np.concatenate, zip(*written, strict=True))
-        index[slots, 0], index[slots, 1] = start + lengths.cumsum() - lengths, lengths
-        index[slots[lengths == 0]] = ABSENT
-    return index
-
-
 def _framed(stored: StoredArray, written: _Written, body: Iterable[Part]) -> Iterator[Part]:
     """`written` is complete only once `body` has run out."""
     layout = stored.metadata.index
     if layout is None or layout.at_end:
         yield from body
         if layout:
-            yield layout.encode(_index_of(stored, written, 0), crc32c)
+            yield layout.encode(build_index(stored.geometry.slots, written, 0), crc32c)
         return
     with tempfile.NamedTemporaryFile() as spool:
         for part in body:
             write_part(spool.fileno(), part)
-        yield layout.encode(_index_of(stored, written, layout.nbytes), crc32c)
+        yield layout.encode(build_index(stored.geometry.slots, written, layout.nbytes), crc32c)
         file = File(spool.name)
         yield FileRange(file, 0, file.size)

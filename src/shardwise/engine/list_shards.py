@@ -149,7 +149,9 @@ def _stamps(facts: Indices) -> NDArray[np.uint64]:
 
 def _stat_all(store: LocalStore, keys: list[str]) -> Indices:
     """For each key: whether it is a folder, its size, its time and its inode, or all ABSENT."""
-    workers, paths = store.concurrency, (f"{store.root}/{key}" for key in keys)
+    # These calls hold nothing and need no Python, so a server gets twice as many as of others.
+    workers = 2 * store.concurrency if store.concurrency > 1 else 1
+    paths = (f"{store.root}/{key}" for key in keys)
     shares = list(batched(paths, min(_STAT_KEYS, ceil_div(len(keys), workers))))
     return np.concatenate(map_all(stat_files, shares, workers))
 

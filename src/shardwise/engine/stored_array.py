@@ -67,14 +67,16 @@ class StoredArray:
             return ForeignCoder(self.metadata, self.foreign_codec, self.metadata.fill)
         return TextCoder(self.metadata, self.foreign_codec)
 
-    def check_writable(self) -> None:
+    def check_writable(self, key: str = "") -> None:
+        """The commit of a `key` in a folder of its own notices by itself if the array is gone."""
         self.store.check_writable()
         if self.metadata.zarr_format == 2:
             raise ReadOnlyError(
                 f"{self.store} is Zarr v2, which shardwise only reads. "
                 "`shardwise convert` makes a v3 copy."
             )
-        self.store.check_reachable()
+        if "/" not in key:
+            self.store.check_reachable()
 
     def read_files(self, plan: Plan, *, only_indexes: bool = False) -> None:
         """Have the kernel open, index and read a plan's shards, in a store that has files."""

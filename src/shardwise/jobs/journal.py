@@ -7,6 +7,7 @@ only ever replaced on the condition that it still does.
 import errno
 import hashlib
 import json
+import math
 import os
 import threading
 import time
@@ -147,7 +148,8 @@ class Journal:
             def replace(commit: Commit) -> None:
                 commit(data, self._own_version())
 
-            if self._owns:
+            # Whoever has just taken a lock need not ask whether the place is still theirs.
+            if self._is_lease or (self._owns and self._is_stored):
                 self.store.update(self.key, replace)
             else:
                 self.store.put(self.key, data)
@@ -174,15 +176,21 @@ class Journal:
         self._stop_saver()
         if self._is_lease and self._is_stored:
             self._own_version()
-        self.store.put(self.key, None)
+        if self._owns and isinstance(self.store, LocalStore):  # No one else writes it.
+            self.store.remove(self.key + LOCK_SUFFIX, self.key)
+            self.store.sync()
+        else:
+            self.store.put(self.key, None)
         self._is_stored = False
 
     def _begin(self, settings: dict[str, str] | None) -> None:
         self._settings = settings
+        start = time.monotonic()
         self.save()
         self.log.changed.clear()
         if not self._saver and (self._is_lease or settings is not None):
-            self._saver = threading.Thread(target=self._keep_saving, daemon=True)
+            taken = time.monotonic() - start
+            self._saver = threading.Thread(target=self._keep_saving, args=[taken], daemon=True)
             self._saver.start()
 
     def _own_version(self) -> Version:
@@ -200,10 +208,10 @@ class Journal:
         )
         raise self._lost
 
-    def _keep_saving(self) -> None:
+    def _keep_saving(self, taken: float) -> None:
         """Save soon after each change, spending at most a twentieth of the time on it."""
         renewal = holders.RENEW_SECONDS if self._is_lease else None
-        while not self._lost:
+        while not self._lost and not self._ending.wait(min(20 * taken, renewal or math.inf)):
             (self._ending if self._settings is None else self.log.changed).wait(renewal)
             if self._ending.is_set():
                 return
@@ -211,9 +219,7 @@ class Journal:
             start = time.monotonic()
             with suppress(OSError):  # A record that lags only costs a resumed job some work.
                 self.save()
-            pause = 20 * (time.monotonic() - start)
-            if self._ending.wait(min(pause, renewal or pause)):
-                return
+            taken = time.monotonic() - start
 
     def _stop_saver(self) -> None:
         self._ending.set()

@@ -207,7 +207,8 @@ def write_members(root: Store, documents: Mapping[str, Document]) -> None:
 def folder_beside(place: Store) -> Store:
     """Where the replacement of a local folder or file is built."""
     folder, name = os.path.split(str(place))
-    return LocalStore(f"{folder}/.{name}{REPLACEMENT_SUFFIX}", place.access)
+    alike = place if isinstance(place, LocalStore) else None
+    return LocalStore(f"{folder}/.{name}{REPLACEMENT_SUFFIX}", place.access, alike, is_real=True)
 
 
 def unfinished_job(store: Store, job: Job) -> ExistsError:

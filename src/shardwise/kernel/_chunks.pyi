@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self, final
 
 import numpy as np
@@ -27,6 +27,11 @@ class UnreadShard(Exception):
     number: int
     cause: OSError | ValueError
     def __init__(self, number: int, cause: OSError | ValueError) -> None: ...
+
+def build_index(
+    count: int, written: Iterable[tuple[NDArray[np.int64], NDArray[np.int64]]], start: int
+) -> NDArray[np.int64]:
+    """The index of `count` slots, from the slots and lengths of chunks that follow `start`."""
 
 def set_threads(threads: int) -> None: ...
 def set_cache_bytes(nbytes: int) -> None: ...

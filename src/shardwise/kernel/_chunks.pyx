@@ -130,6 +130,27 @@ def crc32c(data):
     return sw_crc32c(<const uint8_t *>view.buf, view.len)
 
 
+def build_index(int64_t count, written, int64_t start):
+    """NumPy would give up the GIL several times for this, which costs more among many threads."""
+    cdef cnp.ndarray index = np.empty((count, 2), np.int64)
+    cdef int64_t *rows = <int64_t *>index.data
+    cdef const int64_t[:] slots, lengths
+    cdef int64_t n
+    for n in range(2 * count):
+        rows[n] = -1
+    for batch in written:
+        slots, lengths = np.asarray(batch[0], np.int64), np.asarray(batch[1], np.int64)
+        if slots.shape[0] != lengths.shape[0]:
+            raise ValueError("each slot needs one length")
+        for n in range(slots.shape[0]):
+            if not 0 <= slots[n] < count:
+                raise IndexError("a slot lies outside the shard")
+            if lengths[n]:
+                rows[2 * slots[n]], rows[2 * slots[n] + 1] = start, lengths[n]
+                start += lengths[n]
+    return index
+
+
 cdef Py_buffer *bytes_of(memoryview view) except NULL:
     if not view.c_contiguous:
         raise ValueError("the kernel takes contiguous buffers")

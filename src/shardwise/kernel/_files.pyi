@@ -23,5 +23,8 @@ def size_if_same(path: str, fd: int) -> int | None:
 def flush(fd: int) -> None:
     """Close a copy of `fd`, which makes a file server's client send what was written."""
 
+def replace_file(lock: str, path: str, data: bytes, sync: bool) -> int:
+    """Lock, fill and rename a new lock file, without waiting. Returns 0, or an errno."""
+
 def stat_files(paths: list[str]) -> NDArray[np.int64]:
     """A row for each: whether it is a folder, its size, time and inode. All -1 if `stat` fails."""

@@ -25,6 +25,9 @@ cdef extern from * nogil:
     enum: F_DUPFD_CLOEXEC
     int64_t modified_ns(struct_stat *facts)
 
+cdef extern from "c/replace.h" nogil:
+    int sw_replace_file(const char *lock, const char *path, const char *data, size_t size, bint sync)
+
 cdef enum:
     ABSENT = -1
 
@@ -90,6 +93,18 @@ def flush(int fd):
         failure = errno if copy < 0 or close(copy) else 0
     if failure:
         raise OSError(failure, os.strerror(failure))
+
+
+def replace_file(lock, path, bytes data, bint sync):
+    cdef bytes encoded_lock = os.fsencode(lock), encoded_path = os.fsencode(path)
+    cdef const char *source = encoded_lock
+    cdef const char *target = encoded_path
+    cdef const char *start = data
+    cdef size_t size = len(data)
+    cdef int failure
+    with nogil:
+        failure = sw_replace_file(source, target, start, size, sync)
+    return failure
 
 
 def stat_files(list paths):

@@ -227,11 +227,10 @@ def create_node(store: Store, document: Document) -> Document | None:
 
 def withdraw_node(store: Store) -> None:
     """Delete a node's document, so that it no longer opens."""
-    was_v2 = store.stat(V2_ARRAY_KEY) or store.stat(V2_GROUP_KEY)
     for key in NODE_KEYS:
         store.put(key, None)
     _note_change(store)
-    for group, _, paths in _groups_above([store], V2_GROUP_KEY) if was_v2 else ():
+    for group, _, paths in _groups_above([store], V2_GROUP_KEY):
         if group.stat(V2_CONSOLIDATED_KEY):
             group.update(V2_CONSOLIDATED_KEY, functools.partial(_drop_from_v2, group, paths))
 

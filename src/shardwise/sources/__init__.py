@@ -97,8 +97,7 @@ def open_dataset(
     for path in source if isinstance(source, list | tuple) else [source]:
         check_no_nul(path)
     corrections = Corrections.parse(axes, scale, channels)
-    is_local = is_files(source) or _is_local(source)
-    if pattern is not None and not is_local:
+    if pattern is not None and not (is_files(source) or _is_local(source)):
         raise ArgumentError("A pattern needs a local folder, a glob or a list of files.")
     if pattern is not None or is_files(source):
         if storage_options:

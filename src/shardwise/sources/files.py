@@ -35,10 +35,10 @@ def is_plain(source: str | os.PathLike[str]) -> bool:
     """Whether a local path means something other than Zarr."""
     path = Path(source).expanduser()
     if path.is_dir():
+        if _is_zarr(path):
+            return False
         files = (path / name for name in _names(path))
-        return not _is_zarr(path) and (
-            any(_is_records(f.name) or format_of(f) for f in files) or bool(_file_below(path))
-        )
+        return any(_is_records(f.name) or format_of(f) for f in files) or bool(_file_below(path))
     if path.exists():
         return not is_zip(path)
     means_files = glob.escape(str(path)) != str(path) or bool(format_by_suffix(path))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -47,8 +48,8 @@ def check_no_nul(location: Any) -> None:
 
 
 def _open_path(path: Path, access: Access) -> Store:
-    found = next(place for place in (path, *path.parents) if os.path.exists(place))
-    if found.is_file() and _is_zip(found):
+    found, is_file = _nearest(path)
+    if is_file and _is_zip(found):
         from shardwise.stores.zip.store import open_zip
 
         holder = LocalStore(str(found.parent), Access())
@@ -58,6 +59,14 @@ def _open_path(path: Path, access: Access) -> Store:
 
         raise zip_is_read_only(str(path))
     return LocalStore(str(path), access, is_real=True)
+
+
+def _nearest(path: Path) -> tuple[Path, bool]:
+    """The path, or the first one above it that exists, and whether that is a file."""
+    try:
+        return path, stat.S_ISREG(os.stat(path).st_mode)
+    except OSError:
+        return _nearest(path.parent)
 
 
 def _is_zip(file: Path) -> bool:

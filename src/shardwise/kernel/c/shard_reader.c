@@ -48,7 +48,7 @@ static int file_allowance(void) {
 
 static bool serves_alone(const window *window, const sw_shard *shard) {
     if (!window->reading.waits) return chunks_of(shard) <= window->alone_chunks;
-    int64_t most = window->count < SW_MAX_WAITING / 2 ? 1 : 2;
+    int64_t most = window->count < SW_MAX_WAITING / 4 ? 1 : 2;
     return sw_count_requests(&window->reading, shard->chunks) <= most;
 }
 
@@ -97,8 +97,9 @@ static int read_window(window *window) {
 /* Take as many of the next `left` shards as descriptors allow, and reserve those. */
 static int choose_window(window *window, int64_t left) {
     int allowance = window->frugal ? 1 : left <= FEW_SHARDS ? FEW_SHARDS : file_allowance();
-    int64_t in_flight = sw_max(SW_SERVER_LIMIT + 2 * window->reading.plan->codec->nbytes,
-                               window->files->index->nbytes);
+    int64_t index_bytes = window->files->index->nbytes; /* Without one, nothing is merged. */
+    int64_t merged = index_bytes ? SW_SERVER_LIMIT : 0;
+    int64_t in_flight = sw_max(merged + 2 * window->reading.plan->codec->nbytes + 1, index_bytes);
     window->reading.width = sw_min(left <= FEW_SHARDS ? SW_MAX_WAITING : allowance,
                                    sw_max(sw_threads(), WAITING_BYTES / in_flight));
     int64_t taken = left <= FEW_SHARDS ? 0 : sw_max(0, reserved_files);

@@ -1,6 +1,7 @@
 """Open files, and moving their bytes."""
 
 import errno
+import itertools
 import os
 import resource
 import sys
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 from shardwise.kernel._files import Descriptor
 
-_PIECE_BYTES, _JOINED_BYTES = 8 << 20, 512 << 10
+_PIECE_BYTES, _JOINED_BYTES, _GATHERED_BYTES = 8 << 20, 512 << 10, 1 << 20
 _CANNOT_COPY = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 
 
@@ -93,6 +94,18 @@ def joined(
             small += part
     if small:
         yield memoryview(small)
+
+
+def gathered(
+    parts: Iterable[bytes | memoryview | FileRange],
+) -> tuple[bytes | None, Iterable[bytes | memoryview | FileRange]]:
+    """All the bytes if they are few and in memory, and in any case the same parts again."""
+    queue, head, size = iter(parts), list[bytes | memoryview](), 0
+    for part in queue:
+        if isinstance(part, FileRange) or (size := size + len(part)) > _GATHERED_BYTES:
+            return None, itertools.chain(head, [part], queue)
+        head.append(part)
+    return b"".join(head), head
 
 
 def reserve(fd: int, part: bytes | memoryview | FileRange) -> None:

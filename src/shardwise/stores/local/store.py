@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
 from shardwise.errors import ShardwiseError, StoreError
-from shardwise.kernel._files import Latency, flush
+from shardwise.kernel._files import Latency, flush, replace_file
 from shardwise.stores.base import (
     ANY_VERSION,
     Access,
@@ -25,6 +25,7 @@ from shardwise.stores.base import (
 from shardwise.stores.local.files import (
     File,
     file_version,
+    gathered,
     joined,
     part_length,
     reason_of,
@@ -157,7 +158,9 @@ class LocalStore(Store):
             return os.listdir(self.root)
         return []
 
-    def transaction(self, key: str) -> AbstractContextManager[Commit]:
+    def transaction(self, key: str, *, blind: bool = False) -> AbstractContextManager[Commit]:
+        if blind and self.access.locking and self.on_server:
+            return nullcontext(functools.partial(self._commit_blindly, key))
         has_folder = os.path.isdir(os.path.dirname(f"{self.root}/{key}"))
         if "/" in key and not has_folder:
             return nullcontext(functools.partial(self._commit_first, key))
@@ -173,11 +176,39 @@ class LocalStore(Store):
                 fd = stack.enter_context(locked(f"{self.root}/{name}", wait=wait))
             yield fd
 
+    def _commit_blindly(self, key: str, parts: Iterable[Part] | None, expected: Version) -> None:
+        """Dozens of threads that each give up the GIL for every call spend their time on that.
+
+        So the kernel makes all the calls for a small value. If anything is in its way, the usual
+        commit waits for that, or reports it.
+        """
+        if parts is not None:
+            whole, parts = gathered(parts)
+            if whole is not None and self._replace_at_once(key, whole):
+                return
+        self._commit_first(key, parts, expected)
+
+    def _replace_at_once(self, key: str, data: bytes) -> bool:
+        path = f"{self.root}/{key}"
+        replace = functools.partial(replace_file, path + LOCK_SUFFIX, path, data, self.access.fsync)
+        self._mount.warn_if_locks_are_local()
+        with self._reporting("write", key):
+            if (failure := replace()) == errno.ENOENT:
+                self.check_reachable()
+                self._make_folder(os.path.dirname(path))
+                failure = replace()
+            if not failure:
+                self.was_there = True
+                self._sync_folder(os.path.dirname(path))
+        return not failure
+
     def _commit_first(self, key: str, parts: Iterable[Part] | None, expected: Version) -> None:
         """A lock needs a folder, which is made only once there is something to store in it."""
         if parts is None and expected in (None, ANY_VERSION) and self.open(key) is None:
             self.check_reachable(key)
             return
+        if "/" in key:
+            self.check_reachable()
         with self._locked_transaction(key) as commit:
             if expected is not ANY_VERSION:
                 self.read(key, 0, 0, expected)  # Unlike `stat`, this asks a file server.
@@ -306,9 +337,11 @@ class LocalStore(Store):
             self._sync_folder(self.root)
 
     def _make_folder(self, folder: str) -> None:
-        if not os.path.isdir(folder):
-            self._make_folder(os.path.dirname(folder))
-            with suppress(FileExistsError):
+        with suppress(FileExistsError):
+            try:
+                os.mkdir(folder)
+            except FileNotFoundError:
+                self._make_folder(os.path.dirname(folder))
                 os.mkdir(folder)
             self._sync_folder(os.path.dirname(folder))
 
