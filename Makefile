@@ -6,7 +6,7 @@ ZARR2 := $(VENV)/zarr2
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SOURCES := pyproject.toml meson.build $(shell find src -type f -not -name '*.pyc' -not -name '*.so')
 
-.PHONY: demo test test-long test-threads test-arm test-system-codecs test-lowest lint bench fuzz test-microscopy test-careamics
+.PHONY: demo docs test test-long test-threads test-arm test-system-codecs test-lowest lint bench fuzz test-microscopy test-careamics
 
 demo: $(VENV)/with-demo $(VENV)/sample
 	$(BIN)/shardwise demo $(if $(IMAGE),"$(IMAGE)")
@@ -17,6 +17,10 @@ test: $(VENV)/with-test $(VENV)/sample $(ZARR2)/ready
 # The same tests at full size, for those that have one.
 test-long: $(VENV)/with-test $(VENV)/sample
 	$(BIN)/python -m pytest -q -s -m sized --long $(TESTS)
+
+# The manual, in build/site.
+docs: $(VENV)/with-docs
+	$(BIN)/mkdocs build --strict
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check

@@ -8,11 +8,28 @@ from contextlib import contextmanager
 
 
 class ShardwiseError(Exception):
-    """The base of all errors raised by shardwise."""
+    """The base of all errors raised by shardwise. Each is also the builtin error that fits.
+
+    Examples:
+        >>> try:
+        ...     sw.open("missing.zarr")
+        ... except sw.ShardwiseError as error:
+        ...     isinstance(error, FileNotFoundError)
+        True
+    """
 
 
 class CorruptDataError(ShardwiseError, ValueError):
-    """Stored bytes are damaged. The message names the shard and the chunk."""
+    """Stored bytes are damaged. The message names the shard and the chunk.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> array = sw.create_array("ramp.zarr", data=np.arange(4))
+        >>> _ = Path("ramp.zarr/c/0").write_bytes(b"oops")
+        >>> array[...]
+        Traceback (most recent call last):
+        shardwise.errors.CorruptDataError: ...'c/0'...
+    """
 
 
 class ArgumentError(ShardwiseError, ValueError):

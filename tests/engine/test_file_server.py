@@ -200,16 +200,15 @@ def test_an_index_is_read_once_however_many_shards_there_are(path):
 
 @on_file_server
 def test_whole_shards_take_few_calls_and_respect_other_writers(path):
-    array = store(path)
-    folder, server = stored_of(array).store, serve(path)
-    array[...] = VALUES + 1
+    store(path)
+    server, array = serve(path), sw.open(path, "r+", fsync=False)
     server.count_anew()
     array[...] = VALUES + 2
-    assert server.calls <= 6 * SHARDS + 8  # Two of them sync.
+    assert server.calls <= 5 * SHARDS
 
     (path / "c/0/1.__lock").write_bytes(b"what a dead writer left" * 100)
     shutil.rmtree(path / "c/5")
-    with folder.transaction("c/0/0"):
+    with stored_of(array).store.transaction("c/0/0"):
         (writer := threading.Thread(target=array.__setitem__, args=(..., VALUES))).start()
         while array[127, 127] != VALUES[127, 127]:
             time.sleep(0.01)

@@ -61,7 +61,21 @@ def pack(
 ) -> None:
     """Copy a Zarr array or group, byte for byte, into one archive that can be read in place.
 
-    `target` ends in ".ozx" (for OME-Zarr 0.5 or later) or ".zip". It appears whole or not at all.
+    The archive appears whole or not at all.
+
+    Args:
+        source: The array or group, or its path.
+        target: A path or URL that ends in ".ozx" (for OME-Zarr 0.5 or later) or ".zip".
+        overwrite: Replace an archive that is there.
+        progress: Whether to show a bar; by default, on a terminal.
+        storage_options: Options for the target's URL.
+        fsync: Whether writes wait for the disk.
+        locking: Whether the job claims its target.
+
+    Examples:
+        >>> sw.pack(sw.create_array("ramp.zarr", data=np.arange(4)), "ramp.zip")
+        >>> sw.open("ramp.zip")[2:]
+        array([2, 3])
     """
     store = store_of(opening.open(source))
     version = _ome_version(read_node(store))

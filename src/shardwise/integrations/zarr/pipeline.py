@@ -11,10 +11,17 @@ if TYPE_CHECKING:
 
 
 class CodecPipeline(BatchedCodecPipeline):
-    """Select it with `zarr.config.set({"codec_pipeline.path": "shardwise.CodecPipeline"})`.
+    """Our engine under zarr-python's own arrays. You name it in a setting, and never call it.
 
     It serves arrays of numbers in a folder, a bucket or a ZIP file. All else goes to zarr-python's
     own pipeline.
+
+    Examples:
+        >>> import zarr
+        >>> _ = sw.create_array("ramp.zarr", data=np.arange(4))
+        >>> with zarr.config.set({"codec_pipeline.path": "shardwise.CodecPipeline"}):
+        ...     zarr.open_array("ramp.zarr")[2:]
+        array([2, 3])
     """
 
     __module__ = "shardwise"  # zarr-python registers a pipeline under its module's name.
