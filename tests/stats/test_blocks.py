@@ -5,10 +5,10 @@ import warnings
 import numpy as np
 import pytest
 import xarray as xr
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support.arrays import files_in, scratch
-from support.stats import EVERYTHING, STATISTICS, assert_matches, build, dataset
+from support.stats import EVERYTHING, STATISTICS, assert_matches, build, dataset, examples
 
 import shardwise as sw
 from shardwise.array import stored_of
@@ -78,7 +78,7 @@ def test_climatologies_equal_xarrays(path, part, calendar):
             xr.testing.assert_allclose(found, groups.max())
 
 
-@settings(max_examples=12)
+@examples(6)
 @given(
     st.lists(st.sampled_from(["write", "grow", "shrink", "update"]), min_size=3, max_size=6),
     st.integers(0, 999),

@@ -118,7 +118,7 @@ def test_on_a_cluster(path, small_tiles):
     assert_matches(pickle.loads(pickle.dumps(stats)).mean(axis=0), "mean", values, 0)
 
 
-def test_a_build_and_a_scan_hold_little_of_a_large_array(path):
+def test_a_build_and_a_scan_hold_little_of_a_large_array(path, sized):
     code = """
         import sys, shardwise as sw
         shape = (int(sys.argv[2]), 256, 256)
@@ -127,8 +127,8 @@ def test_a_build_and_a_scan_hold_little_of_a_large_array(path):
         stats = sw.build_stats(array, over=0, memory="100MB", fsync=False)
         assert (stats.mean(axis=(1, 2)) == 1).all()
     """
-    small, large = (peak_memory(code, f"{path}{steps}", steps) for steps in (16, 4000))
-    assert large - small < 100e6  # The data has 1 GB.
+    small, large = (peak_memory(code, f"{path}{steps}", steps) for steps in (16, sized(1200, 4000)))
+    assert large - small < 100e6  # The data has 300 MB or more.
 
 
 @pytest.mark.parametrize(

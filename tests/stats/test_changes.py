@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 import pytest
 import zarr
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from support.arrays import files_in, open_tensorstore, scratch, stored
-from support.stats import EVERYTHING, STATISTICS, assert_matches, build, climate
+from support.stats import EVERYTHING, STATISTICS, assert_matches, build, climate, examples
 
 import shardwise as sw
 from shardwise.stats.build import fill_nodes, task_size
@@ -140,7 +140,7 @@ def test_new_packing_attributes_make_everything_stale(path):
     assert (stats.mean(), stats.explain().data_bytes) == (9.5, 0)
 
 
-@settings(max_examples=25)
+@examples(12)
 @given(
     st.lists(st.sampled_from(["write", "resize", "update"]), min_size=3, max_size=7),
     st.integers(0, 999),

@@ -2,11 +2,11 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from support.arrays import scratch, stored
-from support.stats import EVERYTHING, STATISTICS, assert_matches, build, climate
+from support.stats import EVERYTHING, STATISTICS, assert_matches, build, climate, examples
 
 import shardwise as sw
 
@@ -45,7 +45,7 @@ def random_index(rng, length):
     return index, cells[index]
 
 
-@settings(max_examples=80)
+@examples(36)
 @given(built_arrays(), st.integers(0, 1000))
 def test_every_statistic_matches_numpy(built, seed):
     values, layout, arguments, weights = built
@@ -61,7 +61,7 @@ def test_every_statistic_matches_numpy(built, seed):
             assert_matches(found, statistic, values[box], axis, weights[box] if weighted else None)
 
 
-@settings(max_examples=30)
+@examples(12)
 @given(built_arrays(), st.integers(0, 1000))
 def test_bins_match_one_query_for_each(built, seed):
     values, layout, arguments, weights = built
@@ -81,7 +81,7 @@ def test_bins_match_one_query_for_each(built, seed):
                 assert_matches(found.take(n, along), statistic, chosen, over, factors)
 
 
-@settings(max_examples=30)
+@examples(12)
 @given(built_arrays(), st.integers(0, 1000))
 def test_nonzero_matches_numpy(built, seed):
     values, layout, arguments, _ = built

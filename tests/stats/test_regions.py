@@ -6,12 +6,12 @@ import shapely
 import xarray as xr
 from exactextract import exact_extract
 from exactextract.raster import NumPyRasterSource
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from shapely.affinity import translate
 from support.arrays import scratch, stored
-from support.stats import STATISTICS, assert_matches, build
+from support.stats import STATISTICS, assert_matches, build, examples
 
 import shardwise as sw
 from shardwise.integrations.xarray.backend import Backend
@@ -70,7 +70,7 @@ def blob(rng):
     return holed | shapely.Point(centre + np.array([70, 0])).buffer(rng.uniform(1, 20), quad_segs=2)
 
 
-@settings(max_examples=5)
+@examples(4)
 @given(st.integers(0, 999))
 def test_polygons_equal_exactextract(globes, seed):
     rng = np.random.default_rng(seed)
@@ -94,7 +94,7 @@ def test_polygons_equal_exactextract(globes, seed):
         assert_allclose(found, by_exactextract(polygons["a"], "weighted_mean", areas), 1e-5, 1e-6)
 
 
-@settings(max_examples=15)
+@examples(8)
 @given(st.integers(0, 999))
 def test_masks_over_any_axes_match_numpy(monkeypatch, seed):
     monkeypatch.setattr(regions, "piece_cells", lambda _: 60)

@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import xarray as xr
+from hypothesis import settings
 from numpy.testing import assert_array_equal
 
 import shardwise as sw
@@ -11,6 +12,13 @@ from support.arrays import stored
 
 EVERYTHING = ("mean", "std", "min", "max")
 STATISTICS = ("sum", "mean", "count", "std", "min", "max")
+
+
+def examples(count):
+    """So many in the usual run, and ten times as many in the long one."""
+    return settings(
+        max_examples=count * (10 if settings.get_current_profile_name() == "long" else 1)
+    )
 
 
 def build(array, **settings):
