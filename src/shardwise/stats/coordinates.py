@@ -1,6 +1,8 @@
-"""The labels of an axis, and where they pass into another period or another degree."""
+"""The labels of an axis: where they pass into another period or degree, and what matches them."""
 
 import re
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from shardwise.format.metadata import parse_array
 from shardwise.format.selection import Indices
 from shardwise.nodes.documents import find_node
 from shardwise.stats.format.stats_group import read_all
+from shardwise.stats.reductions import Weights, parse_weights
 
 HOUR, DAY, MONTH = 3600, 86_400, 2_629_800
 # By pandas' names: the length of a period in seconds, on average.
@@ -30,6 +33,43 @@ def neighbour(data: StoredArray, name: str) -> StoredArray | None:
     if parent is None or not is_array(document := find_node(store := parent.child(name)) or {}):
         return None
     return StoredArray(store, parse_array(document, str(store)))
+
+
+def matching_order(theirs: NDArray[Any], ours: NDArray[Any]) -> Indices | None:
+    """What puts labels in our order, if they are ours. They may be rounded to another type."""
+    order = theirs.argsort(kind="stable")[ours.argsort(kind="stable").argsort()]
+    are_floats = ours.dtype.kind == theirs.dtype.kind == "f"
+    same = np.isclose(theirs[order], ours, 1e-6, 1e-6) if are_floats else theirs[order] == ours
+    return order if same.all() else None
+
+
+def weights_for(data: StoredArray, given: Any) -> Weights:
+    """As in xarray, weights that have labels go to the cells with those labels."""
+    shape, names = data.geometry.shape, data.metadata.dimension_names
+
+    def aligned(weights: Any) -> Any:
+        for dim, index in getattr(weights, "indexes", {}).items():
+            if dim not in (names or ()) or index.dtype.kind not in "iuf":
+                continue
+            stored = neighbour(data, dim)
+            if stored is None or stored.geometry.shape != index.shape:
+                continue
+            if (ours := read_all(stored)).dtype.kind not in "iuf":
+                continue
+            ours = decoding_of(stored).floats(ours)
+            if (order := matching_order(index.values.astype(np.float64), ours)) is None:
+                warnings.warn(
+                    f"weights: they have other labels on {dim} than {data.store}, and are taken "
+                    "in the order that they have.",
+                    stacklevel=2,
+                )
+            else:
+                weights = weights.isel({dim: order})
+        return weights
+
+    if isinstance(given, Mapping):
+        return parse_weights({key: aligned(each) for key, each in given.items()}, shape, names)
+    return parse_weights(aligned(given), shape, names)
 
 
 class Coordinate:

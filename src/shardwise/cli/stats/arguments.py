@@ -53,9 +53,12 @@ def parse_blocks(texts: list[str] | None, array: Array) -> Any:
 def parse_share(text: str, option: str) -> float:
     """`0.05` or `5%`."""
     try:
-        return float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
+        share = float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
     except ValueError:
         raise ArgumentError(f"{option}: {text!r} is not a share such as 0.05 or 5%.") from None
+    if share > 1 and "%" not in text:
+        raise ArgumentError(f"{option}: write {share:g}%, or {100 * share:g}% if you mean that.")
+    return share
 
 
 def named_weights(texts: list[str] | None, array: Array) -> dict[Any, NDArray[Any]] | None:

@@ -118,6 +118,12 @@ def _described(array: StoredArray) -> dict[str, str]:
 
 def _selection(coordinate: xr.DataArray, text: str) -> Any:
     """`A..B` or `A:B`, where either end may be left out, or one label."""
+    if "..." in text or (
+        "=" in text and coordinate.dtype.kind not in "UT"
+    ):  # 0...5 would otherwise end at 0.5.
+        raise ArgumentError(
+            f"--sel: {text!r} is not of the form A..B, with two dots. Repeat --sel for each axis."
+        )
     hidden = re.sub(_TIME_OF_DAY, lambda found: "_" * len(found[0]), text)
     if cut := re.search(r"\.\.", text) or re.search(":", hidden):
         ends = (text[: cut.start()].strip(), text[cut.end() :].strip())

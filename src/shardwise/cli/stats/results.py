@@ -14,7 +14,7 @@ from rich.table import Table
 from shardwise.cli.output import say, show
 from shardwise.errors import ArgumentError, ExistsError, NotFoundError, needs_extra
 from shardwise.integrations.xarray.labelled_query import REGION, LabelledQuery
-from shardwise.integrations.xarray.labels import is_latitude, is_longitude
+from shardwise.integrations.xarray.labels import is_dates, is_latitude, is_longitude
 from shardwise.stats.query.polygons import TURN
 from shardwise.text import printable, spreadsheet_text
 
@@ -95,6 +95,9 @@ def _write_netcdf(path: Path, result: xr.DataArray, statistic: str, query: Label
     with needs_extra("xarray"):
         import netCDF4  # noqa: F401
     facts = {"statistic": statistic, **_extent(query)}
+    for dim, index in result.indexes.items():  # Such as those of --groupby time.date.
+        if index.dtype == object and not is_dates(index):
+            result = result.assign_coords({dim: result[dim].astype(str)})
     name = "values" if result.name in result.coords else result.name
     result.assign_attrs(facts).to_dataset(name=name).assign_attrs(facts).to_netcdf(
         path, engine="netcdf4"
@@ -120,7 +123,7 @@ def _extent(query: LabelledQuery) -> dict[str, Any]:
         ranges = (f"{first!s}..{last!s}" for first, last in zip(ends[::2], ends[1::2], strict=True))
         spans.append(f"{dim}={','.join(ranges)}")
         index = coordinate.to_index()[cells]
-        if index.dtype.kind == "M" or isinstance(index, xr.CFTimeIndex):
+        if is_dates(index):
             facts["time_coverage_start"] = index.min().isoformat()
             facts["time_coverage_end"] = index.max().isoformat()
         elif is_latitude(coordinate):

@@ -1,7 +1,7 @@
 """From dates and coordinates to indices, and from a statistic back to a labelled array."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +17,8 @@ from shardwise.integrations.xarray.labels import (
     positions_of,
     select_labels,
 )
-from shardwise.stats.query.polygons import Grid, features_of
+from shardwise.stats.coordinates import matching_order
+from shardwise.stats.query.polygons import DegreeGrid, features_of
 from shardwise.stats.query.regions import (
     Footprint,
     Footprints,
@@ -101,10 +102,21 @@ def labelled_query(
     groupby: Any = None,
 ) -> LabelledQuery:
     every = dim is None or dim is ...
-    reduced = frame.dims if every else (dim,) if isinstance(dim, str) else tuple(dim)
+    is_one = isinstance(dim, str) or not isinstance(dim, Iterable)
+    reduced = frame.dims if every else (dim,) if is_one else tuple(dim)
+    if not isinstance(bins, Mapping | None):
+        raise ArgumentError(f'bins must be a dict such as {{"time": "MS"}}, not {bins!r:.80}.')
     for name in (*reduced, *labels, *(bins or {})):
         if name not in frame.dims:
             raise ArgumentError(f"There is no dimension {name!r}; the array has {frame.dims}.")
+    indexers = [
+        d for given in labels.values() if isinstance(given, xr.DataArray) for d in given.dims
+    ]
+    if len(set(indexers)) < len(indexers):
+        raise ArgumentError(
+            f"`sel` would pair up the labels of {list(labels)} as points, which statistics do not "
+            "select. Give lists for their product, or a mask as regions."
+        )
     cells = {name: select_labels(frame, name, label) for name, label in labels.items()}
     cuts = {}
     for name, rule in (bins or {}).items():
@@ -139,7 +151,7 @@ def _footprints(frame: xr.DataArray, reduced: tuple[Hashable, ...], regions: Any
         if is_geometry(region):
             return grid().trace(region, what)
         if isinstance(region, xr.DataArray):
-            region = _aligned(region, frame, what)
+            region = _aligned(region, frame, f"{what}: the mask")
         return trace_mask(frame.shape, names, axes, region, what)
 
     if (features := features_of(regions)) is None:
@@ -147,7 +159,7 @@ def _footprints(frame: xr.DataArray, reduced: tuple[Hashable, ...], regions: Any
     return named_footprints(features, lambda feature, what: grid().trace(feature, what))
 
 
-def _grid(frame: xr.DataArray) -> Grid:
+def _grid(frame: xr.DataArray) -> DegreeGrid:
     labelled = [frame[dim] for dim in frame.dims if dim in frame.indexes]
     labelled = [c for c in labelled if str(c.attrs.get("units", "deg")).lower().startswith("deg")]
     lat, lon = (next(filter(test, labelled), None) for test in (is_latitude, is_longitude))
@@ -156,23 +168,17 @@ def _grid(frame: xr.DataArray) -> Grid:
             "regions: a polygon needs dimensions of latitude and longitude in degrees, and the "
             f"array has {frame.dims}. Give a mask instead."
         )
-    return Grid(lat, lon, (frame.get_axis_num(lat.name), frame.get_axis_num(lon.name)))
+    return DegreeGrid(lat, lon, (frame.get_axis_num(lat.name), frame.get_axis_num(lon.name)))
 
 
-def _aligned(mask: xr.DataArray, frame: xr.DataArray, what: str) -> xr.DataArray:
-    """A mask may have its labels in another order, or rounded to another type."""
-    for dim in mask.dims:
-        if dim in mask.indexes and dim in frame.indexes and mask.sizes[dim] == frame.sizes[dim]:
-            ours, theirs = frame[dim].values, mask[dim].values
-            order = theirs.argsort(kind="stable")[ours.argsort(kind="stable").argsort()]
-            are_floats = ours.dtype.kind == theirs.dtype.kind == "f"
-            same = (
-                np.isclose(theirs[order], ours, 1e-6, 1e-6) if are_floats else theirs[order] == ours
-            )
-            if not same.all():
-                raise ArgumentError(f"{what}: the mask has other labels on {dim} than the array.")
-            mask = mask.isel({dim: order})
-    return mask
+def _aligned(given: xr.DataArray, frame: xr.DataArray, what: str) -> xr.DataArray:
+    """A mask, or the keys of groups, may have the frame's labels in another order."""
+    for dim in given.dims:
+        if dim in given.indexes and dim in frame.indexes and given.sizes[dim] == frame.sizes[dim]:
+            if (order := matching_order(given[dim].values, frame[dim].values)) is None:
+                raise ArgumentError(f"{what} has other labels on {dim} than the array.")
+            given = given.isel({dim: order})
+    return given
 
 
 def _group_keys(frame: xr.DataArray, groupby: Any) -> list[xr.DataArray]:
@@ -184,10 +190,12 @@ def _group_keys(frame: xr.DataArray, groupby: Any) -> list[xr.DataArray]:
             found = [xr.DataArray(np.asarray(n), dims=[d], name=d) for d, n in groupby.items()]
         else:
             found = [frame[groupby] if isinstance(groupby, str) else groupby]
-        if all(keys.shape == (frame.sizes[keys.dims[0]],) for keys in found):
-            return found
+        fits = all(keys.shape == (frame.sizes[keys.dims[0]],) for keys in found)
     except (AttributeError, LookupError, TypeError, ValueError):
-        pass
+        fits = False
+    if fits:
+        is_given = isinstance(groupby, xr.DataArray)
+        return [_aligned(groupby, frame, "groupby")] if is_given else found
     raise ArgumentError(
         f"groupby: {groupby!r:.80} does not name a group for each step of one of {frame.dims}. "
         'Dates have "time.month", "time.season", "time.dayofyear" and "time.hour", among others.'
@@ -214,6 +222,8 @@ def _bin(positions: xr.DataArray, cells: Indices | None, rule: Any) -> Cut:
             return Cut(dim, list(groups), np.array([*starts, chosen.values[-1] + 1]))
         index = positions[dim].to_index()
         edges = [plain(edge, index) for edge in rule]
+        if index.dtype.kind in "iuf" and edges != sorted(edges):
+            raise ValueError("the edges must rise.")
         labels = np.array(edges[:-1], index.dtype if index.dtype.kind == "M" else None)
         if index.is_monotonic_increasing:
             return Cut(dim, labels, np.array([index.slice_locs(start=edge)[0] for edge in edges]))

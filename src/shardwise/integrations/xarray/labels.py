@@ -50,6 +50,8 @@ def select_labels(frame: xr.DataArray, dim: Hashable, label: Any) -> Any:
     except ArgumentError:
         raise
     except (KeyError, IndexError, TypeError, ValueError) as error:
+        if is_dates(positions.indexes.get(dim)):
+            _check_dates(positions, spans)
         raise unselectable(frame, dim, label) from error
     if len(found) == 1:
         return found[0]
@@ -58,6 +60,26 @@ def select_labels(frame: xr.DataArray, dim: Hashable, label: Any) -> Any:
     if touches_seam and is_longitude(positions[dim]):
         cells = np.roll(cells, -1 - np.diff(cells).argmax())
     return cells
+
+
+def is_dates(index: Any) -> bool:
+    return index is not None and (index.dtype.kind == "M" or isinstance(index, xr.CFTimeIndex))
+
+
+def _check_dates(positions: xr.DataArray, spans: Any) -> None:
+    """Name the label that is no date, since "no step matches" would hide the cause."""
+    [index] = positions.indexes.values()
+    for span in spans:
+        for label in (span.start, span.stop) if isinstance(span, slice) else [span]:
+            if not isinstance(label, str | int | float) or not index.is_monotonic_increasing:
+                continue
+            try:
+                index.slice_indexer(plain(label, index), None)
+            except (KeyError, TypeError, ValueError):
+                raise SelectionError(
+                    f"Cannot select {label!r} on {index.name}: it is no date in that calendar. "
+                    'Write a date as text, such as "2021", "2021-03" or "2021-03-01".'
+                ) from None
 
 
 def unselectable(frame: xr.DataArray, dim: Hashable, label: Any) -> SelectionError:
@@ -81,7 +103,7 @@ def plain(label: Any, index: Any) -> Any:
     """A label as `index` has them. It may be taken from a coordinate, or be a time with a zone."""
     if isinstance(label, xr.DataArray):
         return label.values[()]
-    if index is None or not (index.dtype.kind == "M" or isinstance(index, xr.CFTimeIndex)):
+    if not is_dates(index):
         return label
     if isinstance(label, datetime.datetime) and label.tzinfo:
         label = label.isoformat()
@@ -116,7 +138,7 @@ def _select_points(positions: xr.DataArray, label: Any) -> Any:
     elif np.ndim(label) == 0:
         label = plain(label, index)
     if index is not None and is_longitude(positions[dim]) and np.asarray(label).dtype.kind in "iuf":
-        turned = np.add.outer(label, [0, -TURN, TURN])
+        turned = np.add.outer(np.asarray(label), [0, -TURN, TURN])
         inside = (index.min() <= turned + 1e-4) & (turned - 1e-4 <= index.max())
         label = np.asarray(label) + np.array([0, -TURN, TURN])[inside.argmax(axis=-1)]
     found = positions.sel({dim: label}).values

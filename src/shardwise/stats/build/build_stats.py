@@ -3,7 +3,7 @@
 import functools
 import uuid
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -26,12 +26,13 @@ from shardwise.stats.build.design import design, listed_sets
 from shardwise.stats.build.fill_nodes import fill_nodes
 from shardwise.stats.build.sum_shards import ShardSums, Visits
 from shardwise.stats.build.task_size import allowance
+from shardwise.stats.coordinates import weights_for
 from shardwise.stats.format.manifest import KEY, Manifest, parse_manifest
 from shardwise.stats.format.shard_versions import UNKNOWN, current_versions
 from shardwise.stats.format.stats_group import SUFFIX, StatsGroup, beside, writable, write_all
 from shardwise.stats.query.snapshot import TreeSnapshot, renewed
 from shardwise.stats.query.stats import Stats
-from shardwise.stats.reductions import Weights, parse_weights
+from shardwise.stats.reductions import Weights
 from shardwise.stats.zep5 import write
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store
@@ -101,7 +102,7 @@ def build_stats(
             store = writable(beside(data.store, SUFFIX), access)
         else:
             store = place.child(name + SUFFIX) if name else place
-        factors = parse_weights(weights, data.geometry.shape, data.metadata.dimension_names)
+        factors = weights_for(data, _applicable(weights, member, arrays.values()))
         manifest, share = design(
             data,
             over,
@@ -142,6 +143,22 @@ def variables_over(group: Group, over: Any) -> dict[str, Array]:
     if not found:
         raise ArgumentError(f"over: no variable in {store_of(group)} has dimensions named {axes}.")
     return found
+
+
+def _applicable(weights: Any, array: Array, among: Collection[Array]) -> Any:
+    """Without the weights over axes that only other variables have."""
+
+    def has(variable: Array, key: Any) -> bool:
+        return {*(key if isinstance(key, tuple) else [key])} <= {*(variable.dimension_names or ())}
+
+    by_axes = {tuple(weights.dims): weights} if hasattr(weights, "dims") else weights
+    if not isinstance(by_axes, Mapping):
+        return weights
+    return {
+        key: values
+        for key, values in by_axes.items()
+        if has(array, key) or not any(has(other, key) for other in among)
+    }
 
 
 def _prepare(

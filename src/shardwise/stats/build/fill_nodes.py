@@ -23,7 +23,7 @@ from shardwise.jobs.source import Source
 from shardwise.stats.build.sum_shards import ShardMask, ShardSums
 from shardwise.stats.format.blocks import FAN_OUT, BlockSet, TreeLevel
 from shardwise.stats.format.stats_group import StatsGroup
-from shardwise.stats.query.node_tree import Tree
+from shardwise.stats.query.node_tree import NodeTree
 from shardwise.stats.query.scan import add_up, raw_steps
 from shardwise.stats.reductions import Totals
 from shardwise.stats.runs import Runs, blocks_of, cells_where, clip
@@ -108,7 +108,7 @@ def fill_leaves(sums: ShardSums, summed: ShardMask, over: BlockSet, nodes: Box) 
 
 
 def _fill_level(group: StatsGroup, level: TreeLevel, box: Box) -> None:
-    over, tree = level.over, Tree(group, level.over)
+    over, tree = level.over, NodeTree(group, level.over)
     fields = group.manifest.fields(over.axes)
     region = [Runs.blocks(part, None) for part in box]
     if level.heights is None:

@@ -63,7 +63,8 @@ def ask(
     rank = len(shape)
     reduced = tuple(range(rank)) if axis is None else axis_numbers(axis, rank, names, "axis")
     cuts = {
-        n: _bins(edges, shape[n]) for n, edges in by_axis(bins or {}, rank, names, "bins").items()
+        n: _bins(edges, shape[n])
+        for n, edges in by_axis({} if bins is None else bins, rank, names, "bins").items()
     }
     if isinstance(groupby, str):
         raise ArgumentError(
@@ -94,6 +95,14 @@ def ask(
         region.append(runs)
         lengths.append(length)
     return Question(tuple(region), tuple(lengths), tuple(dropped), orders)
+
+
+def check_weighted(weighted: Any) -> None:
+    if np.ndim(weighted) or isinstance(weighted, Mapping):
+        raise ArgumentError(
+            "weighted is True or False. The weights themselves go to build_stats or, without a "
+            "build, to the accessor: .shardwise(weights=w).mean(weighted=True)."
+        )
 
 
 def axis_numbers(axes: Any, rank: int, names: Names, what: str) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ _UNWEIGHTED = dict(zip(WEIGHTED, PLAIN, strict=True))
 
 
 @dataclass(frozen=True)
-class Tree:
+class NodeTree:
     """The nodes of one set of axes."""
 
     group: StatsGroup

@@ -7,12 +7,12 @@ from shardwise.array import stored_of
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, NotFoundError, StoreError
 from shardwise.opening import open_array
+from shardwise.stats.coordinates import weights_for
 from shardwise.stats.format import manifest
 from shardwise.stats.format.stats_group import SUFFIX, beside
 from shardwise.stats.query.snapshot import Snapshot, TreeSnapshot, read_group, renewed
 from shardwise.stats.query.stats import Stats
 from shardwise.stats.query.without_stats import BareSnapshot
-from shardwise.stats.reductions import parse_weights
 from shardwise.stats.zep5 import read
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access
@@ -86,7 +86,7 @@ def _find(
         attributes = document.get("attributes") or {}
         if manifest.KEY in attributes:
             snapshot = TreeSnapshot(data, store, document)
-            given = parse_weights(weights, data.geometry.shape, data.metadata.dimension_names)
+            given = weights_for(data, weights)
             if weights is not None and not given.equal(snapshot.group.weights):
                 raise ArgumentError(
                     f"The statistics in {store} were built with other weights. Leave weights out, "

@@ -36,13 +36,13 @@ class Summary(Protocol):
     def steps(self, region: Region, fields: Fields) -> Iterator[Step]: ...
 
 
-class Share(NamedTuple):
+class Portion(NamedTuple):
     region: Region
     summary: Summary | None = None  # None reads the data itself.
 
 
 @dataclass(frozen=True)
-class Explanation:
+class QueryCost:
     """What a query reads. Bytes are those of whole chunks, uncompressed."""
 
     over: tuple[tuple[str | int, ...], ...]  # The stored sets of axes that it uses.
@@ -74,7 +74,7 @@ def usable(region: Region, summaries: Sequence[Summary], fields: Fields) -> list
 
 def plan(
     region: Region, summaries: Sequence[Summary], fields: Fields, data: StoredArray
-) -> list[Share]:
+) -> list[Portion]:
     """Take the set that leaves the least to read once the others have tried its rims."""
     if is_empty(region):
         return []
@@ -83,31 +83,31 @@ def plan(
         inner, rims = _split(region, summary)
         # Rims that touch as many chunks as the whole region save nothing.
         if (raw := sum(raw_bytes(rim, data) for rim in rims)) < raw_bytes(region, data):
-            options.append((raw, Share(inner, summary), rims))
+            options.append((raw, Portion(inner, summary), rims))
 
-    def completed(first: Share, rims: list[Region]) -> list[Share]:
+    def completed(first: Portion, rims: list[Region]) -> list[Portion]:
         others = [summary for summary in summaries if summary is not first.summary]
-        return [first, *(share for rim in rims for share in plan(rim, others, fields, data))]
+        return [first, *(portion for rim in rims for portion in plan(rim, others, fields, data))]
 
     if len(options) < 2:
-        return completed(*options[0][1:]) if options else [Share(region)]
+        return completed(*options[0][1:]) if options else [Portion(region)]
     ranked = [(estimate([first], fields, data), raw, first, rims) for raw, first, rims in options]
     ranked.sort(key=lambda option: option[0] + option[1])
     best, least = [], math.inf
     for stored, _, first, rims in ranked[: None if len(summaries) <= _COMPARED_SETS else 1]:
         if (
             stored < least
-            and (cost := estimate(shares := completed(first, rims), fields, data)) < least
+            and (cost := estimate(portions := completed(first, rims), fields, data)) < least
         ):
-            best, least = shares, cost
+            best, least = portions, cost
     return best
 
 
-def estimate(shares: list[Share], fields: Fields, data: StoredArray) -> int:
+def estimate(portions: list[Portion], fields: Fields, data: StoredArray) -> int:
     """The bytes that a plan reads, leaving aside that sums too come in whole chunks."""
     return sum(
         8 * len(fields) * summary.count_sums(region) if summary else raw_bytes(region, data)
-        for region, summary in shares
+        for region, summary in portions
     )
 
 
@@ -125,19 +125,19 @@ def raw_bytes(region: Region, data: StoredArray) -> int:
     return count_chunks(region, data.geometry.chunks) * data.metadata.chunk_nbytes
 
 
-def stats_bytes(share: Share, fields: Fields) -> int:
-    return share.summary.nbytes(share.region, fields) if share.summary else 0
+def stats_bytes(portion: Portion, fields: Fields) -> int:
+    return portion.summary.nbytes(portion.region, fields) if portion.summary else 0
 
 
 def explain(
-    region: Region, shares: list[Share], fields: Fields, data: StoredArray, stale_shards: int
-) -> Explanation:
+    region: Region, portions: list[Portion], fields: Fields, data: StoredArray, stale_shards: int
+) -> QueryCost:
     names = data.metadata.dimension_names or [None] * len(region)
-    sets = dict.fromkeys(share.summary.axes for share in shares if share.summary)
-    return Explanation(
+    sets = dict.fromkeys(portion.summary.axes for portion in portions if portion.summary)
+    return QueryCost(
         tuple(tuple(names[axis] or axis for axis in axes) for axes in sets),
-        sum(stats_bytes(share, fields) for share in shares),
-        sum(raw_bytes(share.region, data) for share in shares if not share.summary),
+        sum(stats_bytes(portion, fields) for portion in portions),
+        sum(raw_bytes(portion.region, data) for portion in portions if not portion.summary),
         raw_bytes(region, data),
         stale_shards,
     )

@@ -76,7 +76,7 @@ class _GridAxis:
         return len(self.edges) - 2 - rising if self._falls else rising
 
 
-class Grid:
+class DegreeGrid:
     def __init__(self, latitudes: Any, longitudes: Any, axes: tuple[int, int]) -> None:
         """The coordinates have `values` and a `name`, and `axes` are their numbers."""
         self._y, self._x = (_GridAxis(c.values, c.name) for c in (latitudes, longitudes))

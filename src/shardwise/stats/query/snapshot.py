@@ -17,7 +17,7 @@ from shardwise.nodes.documents import find_node, is_unfinished, read_node
 from shardwise.stats.format.manifest import KEY, describe, parse_manifest
 from shardwise.stats.format.shard_versions import ABSENT, content_hash, current_versions, differ
 from shardwise.stats.format.stats_group import StatsGroup, origin_of, read_all
-from shardwise.stats.query.node_tree import Tree
+from shardwise.stats.query.node_tree import NodeTree
 from shardwise.stats.query.plan import Summary
 from shardwise.stats.reductions import Fields, Statistic, Weights
 from shardwise.stats.runs import Region, boxes_of, clip, count_chunks, is_empty, read_outer
@@ -70,7 +70,7 @@ class TreeSnapshot(Snapshot):
     def __init__(self, data: StoredArray, store: Store, document: Document) -> None:
         super().__init__(data, store, document)
         self.group = StatsGroup(store, manifest := parse_manifest(document, store))
-        self.summaries: Sequence[Tree] = [Tree(self.group, over) for over in manifest.sets]
+        self.summaries: Sequence[NodeTree] = [NodeTree(self.group, over) for over in manifest.sets]
         for name, ours in describe(data).items():
             if (theirs := manifest.source.get(name)) != ours:
                 raise self._foreign(f"one with {name} {theirs}, not {ours}")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shardwise.format.geometry import Shape
 from shardwise.format.selection import Indices
 from shardwise.kernel import thread_count
-from shardwise.stats.query.node_tree import Tree
+from shardwise.stats.query.node_tree import NodeTree
 from shardwise.stats.query.scan import raw_pieces
 from shardwise.stats.query.snapshot import Currency, Snapshot
 from shardwise.stats.runs import (
@@ -56,7 +56,7 @@ def search(snapshot: Snapshot, currency: Currency, bounds: Bounds) -> tuple[Indi
         hits = np.nonzero(bounds.admit(values, values) & ~decoding.missing_in(cells))
         found.append(np.stack([listed(p.cells)[at] for p, at in zip(piece, hits, strict=True)]))
 
-    trees = [s for s in snapshot.summaries if isinstance(s, Tree) and s.offers(bounds.fields)]
+    trees = [s for s in snapshot.summaries if isinstance(s, NodeTree) and s.offers(bounds.fields)]
     trees = [tree for tree in trees if not tree.over.rim]
     possible = (part for region in currency.fresh for part in _possible(region, trees, bounds))
     regions = itertools.filterfalse(is_empty, itertools.chain(possible, currency.stale))
@@ -65,7 +65,7 @@ def search(snapshot: Snapshot, currency: Currency, bounds: Bounds) -> tuple[Indi
     return tuple(coords[:, np.lexsort(coords[::-1])])
 
 
-def _possible(region: Region, trees: Sequence[Tree], bounds: Bounds) -> Iterator[Region]:
+def _possible(region: Region, trees: Sequence[NodeTree], bounds: Bounds) -> Iterator[Region]:
     """The parts of a region in chunks that no set rules out."""
     if not trees or is_empty(region):
         yield region
@@ -85,7 +85,7 @@ def _possible(region: Region, trees: Sequence[Tree], bounds: Bounds) -> Iterator
 
 
 def _admitted_chunks(
-    tree: Tree, cells: list[Indices], chunks: Shape, bounds: Bounds
+    tree: NodeTree, cells: list[Indices], chunks: Shape, bounds: Bounds
 ) -> NDArray[np.bool_]:
     blocks = tree.over.along
     holders = [blocks[a].holding(along) if a in blocks else along for a, along in enumerate(cells)]

@@ -6,12 +6,13 @@ from typing import Any
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError
 from shardwise.stats.build.design import design
+from shardwise.stats.coordinates import weights_for
 from shardwise.stats.format.manifest import KEEPABLE
 from shardwise.stats.format.stats_group import StatsGroup
-from shardwise.stats.query.node_tree import Tree
+from shardwise.stats.query.node_tree import NodeTree
 from shardwise.stats.query.plan import estimate, plan, raw_bytes
 from shardwise.stats.query.snapshot import Currency, Snapshot
-from shardwise.stats.reductions import Fields, Statistic, Weights, parse_weights
+from shardwise.stats.reductions import Fields, Statistic, Weights
 from shardwise.stats.runs import Region, is_empty
 from shardwise.text import format_size
 
@@ -28,7 +29,7 @@ class BareSnapshot(Snapshot):
         super().__init__(data, data.store, {})
         if not data.geometry.shape:
             raise ArgumentError(f"{data.store} is a single value, and has no axis to reduce.")
-        self._weights = parse_weights(weights, data.geometry.shape, data.metadata.dimension_names)
+        self._weights = weights_for(data, weights)
 
     def weights(self, *, for_data: bool) -> Weights:
         if not self._weights.factors:
@@ -51,7 +52,7 @@ class BareSnapshot(Snapshot):
         _advised.add(str(self.store))
         data, keep = self.data, statistic if statistic in KEEPABLE else "mean"
         manifest = design(data, axes, self._weights, keep=keep).manifest
-        trees = [Tree(StatsGroup(data.store, manifest), over) for over in manifest.sets]
+        trees = [NodeTree(StatsGroup(data.store, manifest), over) for over in manifest.sets]
         after = estimate(plan(region, trees, fields, data), fields, data)
         names = data.metadata.dimension_names or [None] * len(region)
         over = ",".join(str(names[axis] or axis) for axis in axes)

@@ -20,6 +20,7 @@ from shardwise.format.geometry import Shape, ceil_div
 from shardwise.format.metadata import parse_array
 from shardwise.format.selection import Indices
 from shardwise.nodes.documents import read_node
+from shardwise.stats.coordinates import weights_for
 from shardwise.stats.format.blocks import AxisSet
 from shardwise.stats.query.scan import Step
 from shardwise.stats.query.snapshot import Currency, Snapshot
@@ -31,7 +32,6 @@ from shardwise.stats.reductions import (
     Partial,
     Weights,
     merge_groups,
-    parse_weights,
 )
 from shardwise.stats.runs import (
     AxisIndex,
@@ -185,7 +185,7 @@ class Accumulation:
 class AccumulationSnapshot(Snapshot):
     def __init__(self, data: StoredArray, store: Store, document: Document, weights: Any) -> None:
         super().__init__(data, store, document)
-        self._weights = parse_weights(weights, data.geometry.shape, data.metadata.dimension_names)
+        self._weights = weights_for(data, weights)
         try:
             self.summaries = list(self._sets(document["attributes"][KEY], ()))
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:

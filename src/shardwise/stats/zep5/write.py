@@ -17,7 +17,7 @@ from shardwise.jobs.target import Target
 from shardwise.nodes.documents import find_node
 from shardwise.stats.format.blocks import AxisSet
 from shardwise.stats.format.stats_group import StatsGroup, name_of
-from shardwise.stats.query.node_tree import Tree
+from shardwise.stats.query.node_tree import NodeTree
 from shardwise.stats.query.scan import add_up
 from shardwise.stats.reductions import PLAIN, WEIGHTED, Totals
 from shardwise.stats.runs import Runs
@@ -62,11 +62,13 @@ def write_accumulations(data: StoredArray, group: StatsGroup, memory: int) -> No
             for key, field in fields.items():
                 branch[key] = name = f"{field}_over_{'_'.join(map(str, axes))}"
                 store = target.work.child(name)
-                arrays[name] = _write_sums(data, Tree(group, over), field, store, memory)
+                arrays[name] = _write_sums(data, NodeTree(group, over), field, store, memory)
         target.publish(arrays | {"": group_document({zep5.KEY: listing})})
 
 
-def _write_sums(data: StoredArray, tree: Tree, field: str, store: Store, memory: int) -> Document:
+def _write_sums(
+    data: StoredArray, tree: NodeTree, field: str, store: Store, memory: int
+) -> Document:
     manifest, shards = tree.group.manifest, data.geometry.shards
     sizes = [tree.over.along[a].size if a in tree.axes else 1 for a in range(len(shards))]
     steps = [math.lcm(n, shards[axis]) if axis in tree.axes else 0 for axis, n in enumerate(sizes)]
@@ -107,7 +109,7 @@ def _layout(shape: Shape, axes: AxisSet, cells: int) -> tuple[Shape, Shape]:
 
 
 @np.errstate(all="ignore")
-def _running_sums(tree: Tree, field: str, box: Box, blocks_per_step: list[int]) -> Any:
+def _running_sums(tree: NodeTree, field: str, box: Box, blocks_per_step: list[int]) -> Any:
     leaves = tuple(
         Runs.blocks(slice(0, part.stop * count), count) if count else Runs.blocks(part, None)
         for part, count in zip(box, blocks_per_step, strict=True)
