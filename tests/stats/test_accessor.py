@@ -189,7 +189,7 @@ def test_an_array_that_grew_after_opening_is_answered_as_it_was_opened(path, tmp
         ({"time": slice("2020", "2021")}, "2020 to 2021 on time, which runs from 2006-04-16"),
         ({"time": "1999-01-01"}, "1999-01-01 on time"),
         ({"time": slice("2009", "2007")}, "2009 to 2007 on time"),
-        ({"time": slice("2007-02-30", None)}, "2007-02-30 to the end"),
+        ({"time": slice("2007-02-30", None)}, "'2007-02-30' on time: it is no date"),
         ({"latitude": slice(40, 50)}, "40 to 50 on latitude"),
         ({"time": "2007-03-02"}, "No step matches"),
         ({"time": slice("01.03.2007", None)}, "'01.03.2007' is ambiguous"),

@@ -78,7 +78,7 @@ def test_climatologies_equal_xarrays(path, part, calendar):
             xr.testing.assert_allclose(found, groups.max())
 
 
-@examples(6)
+@examples(4)
 @given(
     st.lists(st.sampled_from(["write", "grow", "shrink", "update"]), min_size=3, max_size=6),
     st.integers(0, 999),

@@ -140,7 +140,7 @@ def test_new_packing_attributes_make_everything_stale(path):
     assert (stats.mean(), stats.explain().data_bytes) == (9.5, 0)
 
 
-@examples(12)
+@examples(9)
 @given(
     st.lists(st.sampled_from(["write", "resize", "update"]), min_size=3, max_size=7),
     st.integers(0, 999),

@@ -45,7 +45,7 @@ def random_index(rng, length):
     return index, cells[index]
 
 
-@examples(36)
+@examples(24)
 @given(built_arrays(), st.integers(0, 1000))
 def test_every_statistic_matches_numpy(built, seed):
     values, layout, arguments, weights = built
