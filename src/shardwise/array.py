@@ -259,7 +259,7 @@ class Array:
         )
 
     def append(self, values: Any, axis: Axis = 0) -> None:
-        """Grow the array along `axis` by `values`. Writers that race each get their own cells.
+        """Grow the array along `axis` by `values`. Writers that race each get their own place.
 
         Args:
             values: What to add, with the array's lengths on the other axes. Plain numbers are

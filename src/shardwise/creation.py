@@ -72,9 +72,9 @@ def create_array(
         dtype: The type of the values, by default that of `data`.
         data: An array of any library, or the path of a Zarr array.
         chunks: The unit of compression and of reading.
-        shards: The cells in one file, or None for a file for each chunk.
+        shards: The shape of one file, or None for a file for each chunk.
         compressors: The codecs, such as "zstd:3".
-        fill_value: The value of cells that were never written; zero by default.
+        fill_value: The value of elements that were never written; zero by default.
         dimension_names: A name for each axis, by default those of `data`.
         attributes: JSON values to store with the array.
         overwrite: Replace a Zarr array or group, but never one that `data` reads. Where a folder

@@ -56,7 +56,7 @@ def parse_storage_options(pairs: list[str] | None) -> dict[str, Any] | None:
 ChunksOption = Annotated[
     str, typer.Option(metavar="SHAPE", help="The unit of reading, such as 1,64,64; or keep.")
 ]
-ShardsOption = Annotated[str, typer.Option(metavar="SHAPE", help="The cells in one file; or none.")]
+ShardsOption = Annotated[str, typer.Option(metavar="SHAPE", help="The shape of one file; or none.")]
 CompressorOption = Annotated[
     str, typer.Option(metavar="CODEC", help="Such as zstd:3 or blosc-lz4,crc32c; or keep.")
 ]

@@ -40,7 +40,7 @@ class CropLoader:
             column gives the image's place in it.
         reuse: Cut this many crops from each decoded region.
         labels: The name of an OME-Zarr label to pair each image with.
-        foreground: The share of crops that are placed on a nonzero cell of the labels, or a share
+        foreground: The share of crops that are placed on a labelled pixel, or a share
             for each value. The labels are the last array of a tuple, and are read once at first.
         pad: "constant", "edge" or "reflect" lets a crop reach over the image's edges, as long as
             its centre stays inside.

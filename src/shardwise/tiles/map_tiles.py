@@ -68,15 +68,15 @@ def map_tiles(
         target: A path or URL is created with the type that `fn` returns, and opens only once it
             is complete. An opened array is written into. A dict of them takes a dict from `fn`.
         tile: The shape of a tile, as a tuple or by axis. An axis that is left out passes whole.
-        overlap: The cells of the source that neighbouring tiles share.
-        blend: What a shared cell gets: "crop", "mean", "linear", "gaussian" or "max".
+        overlap: The pixels of the source that neighbouring tiles share.
+        blend: What a shared pixel gets: "crop", "mean", "linear", "gaussian" or "max".
         batch_size: The most tiles in a batch.
         zoom: How many times longer the results are than the tiles, such as 2 or 0.25. One number
             serves every axis that is tiled longer than 1.
         skip_empty: Give the target's fill value, without calling `fn`, to each tile where the
             first source stores no chunk.
         chunks: The unit of compression and of reading; by default a sharded source's.
-        shards: The cells in one file, or None for a file for each chunk.
+        shards: The shape of one file, or None for a file for each chunk.
         compressors: The codecs, such as "fast".
         memory: The budget for batches and for what waits to be written. `fn` comes on top.
         scheduler: A Dask client or its scheduler's address, to run on a cluster.

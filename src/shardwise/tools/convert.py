@@ -62,7 +62,7 @@ def convert(
             object; or what `open_source` made of one of these.
         target: A folder or URL. A name that ends in `.ozx` or `.zip` becomes one file.
         chunks: The unit of compression and of reading, for the arrays that it fits.
-        shards: The cells in one file, or None for a file for each chunk.
+        shards: The shape of one file, or None for a file for each chunk.
         compressors: The codecs, such as "zstd:3".
         reads: The shapes that will be read, which "auto" is planned for.
         writes: What one writer owns, if the data will be written again.

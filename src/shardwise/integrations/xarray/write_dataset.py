@@ -44,7 +44,7 @@ def write_dataset(
         ds: The dataset or tree.
         target: A path, a URL or a zarr-python store.
         chunks: The unit of compression and of reading, for the variables that it fits.
-        shards: The cells in one file, or None for a file for each chunk.
+        shards: The shape of one file, or None for a file for each chunk.
         compressors: The codecs, such as "zstd:3".
         reads: The shapes that will be read, which "auto" is planned for.
         append_dim: Keep a dataset current along this dimension. Steps with a new coordinate are

@@ -90,15 +90,15 @@ def segment(
         labels: In place of a target, the name of an OME-Zarr label to add to each image.
         tile: The shape of a tile, as a tuple or by axis. An axis that is left out passes whole,
             and objects are never joined along one where the tile's length is 1.
-        overlap: The cells that neighbouring tiles share, best about the width of an object.
+        overlap: The pixels that neighbouring tiles share, best about the width of an object.
         match: Objects of two tiles are one if their intersection over union, within the shared
-            cells, is above this. Use 0 for connected components.
+            pixels, is above this. Use 0 for connected components.
         dtype: The integer type of the ids. An opened target has its own.
         batch_size: The most tiles in a batch.
         skip_empty: Do not call `fn` for a tile where the first source stores no chunk.
         table: A CSV file to list each object in, with its image, id, size, box and centre.
         chunks: The unit of compression and of reading; by default a sharded source's.
-        shards: The cells in one file, or None for a file for each chunk.
+        shards: The shape of one file, or None for a file for each chunk.
         compressors: The codecs, such as "fast".
         memory: The budget for batches and for what waits to be written. `fn` comes on top.
         scheduler: A Dask client or its scheduler's address, to run on a cluster.

@@ -50,7 +50,7 @@ def reshard(
     Args:
         path: A folder of Zarr v2 or v3, on a local disk or a file server.
         chunks: The unit of compression and of reading, for the arrays that it fits; or "keep".
-        shards: The cells in one file, or None for a file for each chunk.
+        shards: The shape of one file, or None for a file for each chunk.
         compressors: The codecs, such as "zstd:3"; or "keep".
         reads: The shapes that will be read, which "auto" is planned for.
         writes: What one writer owns, if the data will be written again.
