@@ -81,6 +81,16 @@ def test_a_level_matches_exact_arithmetic(tmp_path, monkeypatch, data, dtype, is
         assert_array_equal(level[box], expected[box], strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+@pytest.mark.parametrize("factors", [(1, 2), (2, 2), (2, 1, 2), (1, 2, 2, 2), (2, 1, 2, 2)])
+def test_a_cameras_pixels_are_halved_exactly(dtype, factors):
+    shape = (2, 4, 4, 150)[-len(factors) :]
+    values = np.iinfo(dtype).max - np.random.default_rng(0).integers(0, 200, shape, dtype)
+    for fine in (values, values[..., ::-1, 1:-1], values[..., 1:, ::2], values[..., ::-1]):
+        coarse = Coarsened(fine, factors, "mean").of(fine)
+        assert_array_equal(coarse, by_blocks(fine, factors, mean), strict=True)
+
+
 @pytest.mark.parametrize("coarsen", [3, (1, 1, 3, 3), {"y": 3, "x": 3}])
 def test_convert_replaces_the_levels_of_an_image_and_its_label(path, out, coarsen):
     write_image(path, NOISE, "czyx", levels=4, chunks=(1, 1, 8, 8))

@@ -156,6 +156,23 @@ def test_a_value_that_does_not_fit_changes_nothing(path, bad_step):
     assert files(path) == before
 
 
+def test_counts_and_times_are_never_rounded(path):
+    first, close = days(0).assign(ships=("time", [3])), days(20 / 86400).assign(ships=("time", [4]))
+    first.time.encoding = {"units": "seconds since 1970-01-01", "dtype": "f4"}
+    append(first, path)
+    for source in (close, days(1).assign(ships=("time", [2.5]))):
+        with pytest.raises(ValueError, match="would be stored as"):
+            append(source, path)
+    append(days(1).assign(ships=("time", [2.0])), path)
+    assert opened(path).ships.values.tolist() == [3, 2]
+
+
+def test_a_dataset_that_began_out_of_order_still_grows(path):
+    append(days(2, 0, 1), path)
+    append(days(3), path)
+    xr.testing.assert_identical(opened(path), days(2, 0, 1, 3))
+
+
 def test_readers_see_all_steps_or_none_wherever_it_stops(tmp_path, monkeypatch):
     transaction, keys = LocalStore.transaction, []
 

@@ -3,6 +3,7 @@
 import errno
 import math
 import os
+import shutil
 import threading
 import warnings
 from pathlib import Path
@@ -233,6 +234,16 @@ def test_a_full_disk_raises_and_keeps_what_was_flushed(path, monkeypatch):
     assert not hidden_files(path)
 
 
+def test_a_target_that_is_deleted_ends_the_run(path):
+    stream = sw.ImageStream(path, **MOVIE)
+    stream.append(noise(6, 8))
+    stream.flush()
+    shutil.rmtree(path)
+    stream.append(noise(6, 8))
+    with pytest.raises(sw.ShardwiseError, match=str(path)):
+        stream.close()
+
+
 @pytest.mark.parametrize(
     ("frames", "message"),
     [
@@ -281,6 +292,8 @@ def test_a_target_is_taken_only_as_asked(path):
         for flags in ({}, {"resume": True}, {"overwrite": True}):
             with pytest.raises(FileExistsError, match=f"process {os.getpid()}"):
                 sw.ImageStream(path, **MOVIE, **flags)
+        with pytest.raises(FileExistsError, match=r"a stream to .* has not finished"):
+            sw.open(path, "r+")["0"].append(noise(1, 6, 8))  # The next flush would replace it.
     with pytest.raises(FileExistsError, match="already exists"):
         sw.ImageStream(path, **MOVIE)
     others = {"dtype": "u1", "levels": 2, "chunks": (1, 2, 2), "scale": {"t": 2}}

@@ -12,6 +12,7 @@ import numpy as np
 from shardwise.engine.commit import Encoded, kept_parts
 from shardwise.engine.shards import Shard
 from shardwise.engine.stored_array import StoredArray
+from shardwise.errors import StoreError
 from shardwise.format.shard_index import ABSENT, empty_index
 from shardwise.kernel import crc32c
 from shardwise.stores.base import ANY_VERSION, Entry, Part
@@ -51,6 +52,11 @@ class GrowingShard:
         self._waiting += parts
         self._waiting_nbytes += len(slots) * self._stored.metadata.chunk_nbytes
         if not self._published or self._waiting_nbytes > self._patience:
+            self._write()
+
+    def catch_up(self) -> None:
+        """Do now what `publish` would have to do first."""
+        if self._lag.stop or self._waiting:
             self._write()
 
     def publish(self) -> None:
@@ -99,4 +105,6 @@ class GrowingShard:
         self.add(kept_parts(ours, slots))
 
     def _open(self, name: str) -> File:
-        return File(f"{self._folder}/{name}")
+        if (file := self._folder.open(name)) is None:
+            raise StoreError(f"{self._folder}/{name} was deleted while its shard was growing.")
+        return file

@@ -16,7 +16,7 @@ from shardwise.errors import ArgumentError, MetadataError
 from shardwise.format.documents import Document, dump_document
 from shardwise.format.geometry import Box, Shape, block_box, box_shape, unravel, whole_box
 from shardwise.format.metadata import parse_array
-from shardwise.nodes.documents import check_no_append, update_node
+from shardwise.nodes.documents import check_not_growing, update_node
 from shardwise.stores.base import Store
 from shardwise.stores.local.store import LocalStore
 from shardwise.stores.strays import LOCK_SUFFIX, TEMPORARY_SUFFIX
@@ -29,7 +29,7 @@ _UNLISTED_SHARDS = 256
 def resize(stored: StoredArray, new_shape: Callable[[StoredArray], Shape]) -> StoredArray:
     """Give the array the shape that `new_shape` makes of it as it is stored now."""
     stored.check_writable()
-    check_no_append(store := stored.store)
+    check_not_growing(store := stored.store)
 
     def change(document: Document) -> Document:
         current = StoredArray(store, parse_array(document, str(store)))

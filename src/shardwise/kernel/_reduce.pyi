@@ -1,6 +1,6 @@
-"""Reductions that skip NaN, in float64 and without the GIL.
+"""Reductions of blocks of cells, without the GIL. All but `halved` skip NaN, in float64.
 
-`values` is a C-ordered float32 or float64 array of (outer, length, inner). Group g is the
+Their `values` is a C-ordered float32 or float64 array of (outer, length, inner). Group g is the
 positions from `edges[g]` up to `edges[g + 1]` on its middle axis, and each result has the shape
 (outer, groups, inner). `weights` has the shape of `values`, and may be broadcast; None means 1.
 """
@@ -11,6 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 _Floats: TypeAlias = NDArray[np.float64]
+
+def halved(values: NDArray[Any], planes: int, rows: int) -> NDArray[Any]:
+    """The means of the whole blocks of `(planes, rows, 2)` in a 3D array of uint8 or uint16.
+
+    `planes` and `rows` are 1 or 2. Halves are rounded to the even number.
+    """
 
 def sums(
     values: NDArray[Any], edges: NDArray[np.int64], weights: _Floats | None

@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False
-"""Reductions that skip NaN. `_reduce.pyi` describes them."""
+"""Reductions of blocks of cells. `_reduce.pyi` describes them."""
 
 from libc.stdint cimport int64_t
 
@@ -27,7 +27,39 @@ cdef extern from "c/reduce.h" nogil:
     void sw_reduce(const sw_reduction *job)
 
 
+cdef extern from "c/halve.h" nogil:
+    ctypedef struct sw_halving:
+        const char *values
+        int64_t strides[2]
+        int64_t factors[2]
+        bint words
+        char *means
+        int64_t shape[3]
+
+    void sw_halve(const sw_halving *job)
+
+
 cdef double ONE = 1
+
+
+def halved(values, int64_t planes, int64_t rows):
+    if values.dtype not in (np.uint8, np.uint16) or not (1 <= planes <= 2 and 1 <= rows <= 2):
+        raise ValueError("The kernel cannot halve these values.")
+    depth, height, width = values.shape
+    means = np.empty((depth // planes, height // rows, width // 2), values.dtype)
+    if not means.size:
+        return means
+    if values.strides[2] != values.itemsize:
+        values = values.copy()
+    cdef const unsigned char[:, :, :] fine = values.view(np.uint8)
+    cdef unsigned char[:, :, ::1] coarse = means.view(np.uint8)
+    cdef sw_halving job
+    job.values, job.means = <const char *>&fine[0, 0, 0], <char *>&coarse[0, 0, 0]
+    job.strides, job.factors = [fine.strides[0], fine.strides[1]], [planes, rows]
+    job.words, job.shape = values.itemsize == 2, means.shape
+    with nogil:
+        sw_halve(&job)
+    return means
 
 
 def sums(values, edges, weights):

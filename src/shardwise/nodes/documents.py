@@ -122,24 +122,29 @@ def is_unfinished(store: Store) -> bool:
 
 def has_journal_of(store: Store, kind: str) -> bool:
     """Whether a STREAM or an APPEND there is at work, has failed or was killed."""
+    return kind in _job_settings(store)
+
+
+def _job_settings(store: Store) -> Document:
     try:
         found = read_document(store, JOURNAL_KEY)
     except MetadataError:
-        return False
+        return {}
     except StoreError as error:
         if error.errno in _FORBIDDEN:  # A bucket that may not be listed says so of an absent key.
-            return False
+            return {}
         raise
-    return bool(found and isinstance(given := found[0].get("settings"), dict) and kind in given)
+    return given if found and isinstance(given := found[0].get("settings"), dict) else {}
 
 
-def check_no_append(store: Store) -> None:
+def check_not_growing(store: Store) -> None:
     """Refuse to change the shape of an array that may hold cells beyond it."""
     for group, _, _ in _groups_above([store], V3_KEY):
-        if has_journal_of(group, APPEND):
+        if kinds := _job_settings(group).keys() & {APPEND, STREAM}:
+            job, option = ("an append", "append_dim") if APPEND in kinds else ("a stream", "resume")
             raise ExistsError(
-                f"Cannot change the shape of {store}: an append to {group} has not finished. "
-                "Wait for it or, if it was cut short, run it again with append_dim."
+                f"Cannot change the shape of {store}: {job} to {group} has not finished. "
+                f"Wait for it or, if it was cut short, run it again with {option}."
             )
 
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -22,6 +23,7 @@ from shardwise.format.geometry import (
     split_box,
     whole_box,
 )
+from shardwise.kernel._reduce import halved
 
 Method = Literal["mean", "mode"]
 
@@ -57,7 +59,21 @@ class Coarsened:
     def __getitem__(self, box: Box) -> NDArray[Any]:
         out = np.empty(box_shape(box), self.dtype)
         for part in split_box(box, self._read_shape()):
-            self._coarsen(self.parent[self.parent_box(part)], out[relative_to(part, box)])
+            out[relative_to(part, box)] = self.of(self.parent[self.parent_box(part)])
+        return out
+
+    def of(self, fine: NDArray[Any]) -> NDArray[Any]:
+        """The coarse cells of a box of the parent's that starts with a block."""
+        is_plain = self.method == "mean" and not self.marked
+        if is_plain and _is_halving(fine, self.factors):
+            return _halved(fine, self.factors)
+        out = np.empty(grid_shape(fine.shape, self.factors), self.dtype)
+        mean = functools.partial(_mean_of_known, self.marked) if self.marked else _mean
+        reduce = _mode if self.method == "mode" else mean
+        step = run_of_cells(out.shape, self.dtype, _PIECE_BYTES // math.prod(self.factors))
+        for region, factors in _even_regions(fine.shape, self.factors):
+            for piece in split_box(region, step):
+                out[piece] = reduce(fine[_behind(piece, self.factors, fine.shape)], factors)
         return out
 
     def _read_shape(self) -> Shape:
@@ -68,14 +84,6 @@ class Coarsened:
         unit = aligned if math.prod(aligned) <= 2 * most else self.chunks
         counts = run_of_cells(grid_shape(self.shape, unit), np.dtype("u1"), most // math.prod(unit))
         return tuple(count * length for count, length in zip(counts, unit, strict=True))
-
-    def _coarsen(self, fine: NDArray[Any], out: NDArray[Any]) -> None:
-        mean = functools.partial(_mean_of_known, self.marked) if self.marked else _mean
-        reduce = _mode if self.method == "mode" else mean
-        step = run_of_cells(out.shape, self.dtype, _PIECE_BYTES // math.prod(self.factors))
-        for region, factors in _even_regions(fine.shape, self.factors):
-            for piece in split_box(region, step):
-                out[piece] = reduce(fine[_behind(piece, self.factors, fine.shape)], factors)
 
 
 def _behind(box: Box, factors: Shape, shape: Shape) -> Box:
@@ -131,8 +139,8 @@ def _mean(values: NDArray[Any], factors: Shape, counts: NDArray[np.int32] | None
     if values.dtype.kind in "fc":
         with np.errstate(invalid="ignore", over="ignore"):
             return _fold(values, factors, np.add, np.result_type(values.dtype, "f8")) / count
-    if counts is None and _pairs_up(values, factors):
-        return _mean_of_pairs(values, factors)
+    if counts is None and _is_halving(values, factors):
+        return _halved(values, factors)
     # The narrowest type in which both the sum and the rounding are exact.
     bits = 8 * values.itemsize + math.prod(factors).bit_length() + 1
     if bits > 53:
@@ -143,21 +151,17 @@ def _mean(values: NDArray[Any], factors: Shape, counts: NDArray[np.int32] | None
     return np.rint(means, out=means)
 
 
-def _pairs_up(values: NDArray[Any], factors: Shape) -> bool:
-    """Whether these are a camera's usual pixels, in blocks that `_mean_of_pairs` can take."""
-    is_plain = values.dtype in (np.uint8, np.uint16) and values.strides[-1] == values.itemsize
-    return is_plain and factors[-1] == 2 and math.prod(factors) in (2, 4, 8, 16)
+def _is_halving(values: NDArray[Any], factors: Shape) -> bool:
+    """Whether these are a camera's usual pixels, in whole blocks that the kernel can take."""
+    is_usual = values.dtype in (np.uint8, np.uint16) and values.ndim > 1 and values.size > 0
+    is_whole = not any(map(operator.mod, values.shape, factors))
+    return is_usual and is_whole and factors[-1] == max(factors) == 2 and 2 not in factors[:-3]
 
 
-def _mean_of_pairs(values: NDArray[Any], factors: Shape) -> Any:
-    """Two neighbours are read as one wider integer, so that every pass is over plain rows."""
-    bits, shift = 8 * values.itemsize, math.prod(factors).bit_length() - 1
-    pairs = values.view(f"u{2 * values.itemsize}")
-    sums = pairs >> bits
-    sums += pairs & ((1 << bits) - 1)
-    sums = _fold(sums, (*factors[:-1], 1), np.add, sums.dtype)
-    sums += (sums >> shift & 1) + ((1 << shift - 1) - 1)
-    return sums >> shift
+def _halved(values: NDArray[Any], factors: Shape) -> NDArray[Any]:
+    planes, rows, _ = (1, *factors)[-3:]
+    means = halved(values.reshape(-1, *values.shape[-2:]), planes, rows)
+    return means.reshape(grid_shape(values.shape, factors))
 
 
 def _wide_mean(values: NDArray[Any], factors: Shape, count: NDArray[Any]) -> Any:

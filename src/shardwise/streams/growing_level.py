@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.copying.any_array import StoredCells, as_cells
+from shardwise.copying.any_array import StoredCells
 from shardwise.copying.dataset import Cells
 from shardwise.copying.write_shard import encode_box
 from shardwise.engine.commit import Cover, Encoded, commit_shard
@@ -16,7 +17,8 @@ from shardwise.engine.resize import erase_beyond, set_shape, with_length
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import shard_workers
 from shardwise.errors import ArgumentError
-from shardwise.format.geometry import Shape, relative_to, split_box, whole_box
+from shardwise.format.geometry import relative_to, split_box, whole_box
+from shardwise.ome.downsample import Coarsened
 from shardwise.stores.local.store import LocalStore
 from shardwise.streams.slabs import Slab, Slabs
 from shardwise.threads import run_all
@@ -25,6 +27,8 @@ from shardwise.threads import run_all
 _ENDLESS = 1 << 38
 # Of all shards of a level together, uncompressed.
 _PATIENCE_BYTES = 16 << 20
+# Coarse planes are handed on in batches, since each call costs as much as encoding a small one.
+_GATHERED_BYTES, _GATHERED_SLABS = 2 << 20, 64
 
 
 class GrowingLevel:
@@ -42,11 +46,13 @@ class GrowingLevel:
     ) -> None:
         self._published = stored.geometry.shape[0]
         self._stored = stored = with_length(stored, 0, _ENDLESS)
-        self._folder, self._coarser, self._derive = folder, coarser, derive
+        self._folder, self._coarser = folder, coarser
         shape, dtype = stored.geometry.shape, stored.metadata.dtype
-        self._factors: Shape = derive(StoredCells(stored)).factors if derive else (1,) * len(shape)
+        self._coarsened: Coarsened | None = derive(StoredCells(stored)) if derive else None
+        self._factors = self._coarsened.factors if self._coarsened else (1,) * len(shape)
         self._to_encode = Slabs(shape, stored.geometry.chunks, dtype)
         self._to_coarsen = Slabs(shape, self._factors, dtype)
+        self._gathered: list[NDArray[Any]] = []
         self._shards: dict[int, GrowingShard] = {}
         self._encoded: list[tuple[int, Encoded]] = []  # With the number of their shard.
         self._planes, self.step_planes = 0, math.prod(shape[1:-2])
@@ -81,14 +87,24 @@ class GrowingLevel:
         if self._coarser:
             self._coarser.resume(steps // self._factors[0], is_clean=is_clean)
 
-    def add(self, planes: NDArray[Any]) -> None:
-        """The planes must not change afterwards. Earlier ones are written meanwhile."""
+    def add(self, planes: NDArray[Any], *, is_urgent: bool = False) -> None:
+        """The planes must not change afterwards. Earlier ones are written meanwhile.
+
+        If a flush is waiting for them, which `is_urgent` tells, the shards get ready for it.
+        """
+
+        def compute() -> None:
+            if self._coarser:
+                self._coarsen(self._to_coarsen.add(planes))
+            self._encode(self._to_encode.add(planes))
+
+        def store() -> None:
+            self._store(earlier)
+            for shard in self._shards.values() if is_urgent else ():
+                shard.catch_up()
+
         earlier, self._encoded = self._encoded, []
-        steps = [functools.partial(self._encode, self._to_encode.add(planes))]
-        if earlier:
-            steps.append(functools.partial(self._store, earlier))
-        if self._coarser:
-            steps.insert(0, functools.partial(self._coarsen, self._to_coarsen.add(planes)))
+        steps = [compute, store] if earlier or is_urgent else [compute]
         run_all(lambda step: step(), steps, len(steps))
         self._planes += len(planes)
 
@@ -100,6 +116,7 @@ class GrowingLevel:
         if self._coarser:
             if is_last:
                 self._coarsen(self._to_coarsen.unfinished())
+            self._hand_on()
             self._coarser.flush(is_last=is_last)
         if (steps := self.steps) == self._published:
             return
@@ -128,11 +145,19 @@ class GrowingLevel:
             self._coarser.erase_unpublished()
 
     def _coarsen(self, slabs: Iterable[Slab]) -> None:
-        assert self._coarser
-        assert self._derive
+        assert self._coarsened
         for _, values in slabs:
-            cells = self._derive(as_cells(values))
-            self._coarser.add(cells[whole_box(cells.shape)].reshape(-1, *cells.shape[-2:]))
+            coarse = self._coarsened.of(values)
+            self._gathered.append(coarse.reshape(-1, *coarse.shape[-2:]))
+            nbytes = sum(planes.nbytes for planes in self._gathered)
+            if nbytes >= _GATHERED_BYTES or len(self._gathered) >= _GATHERED_SLABS:
+                self._hand_on()
+
+    def _hand_on(self) -> None:
+        assert self._coarser
+        gathered, self._gathered = self._gathered, []
+        if gathered:
+            self._coarser.add(np.concatenate(gathered) if len(gathered) > 1 else gathered[0])
 
     def _encode(self, slabs: Iterable[Slab]) -> None:
         stored = self._stored

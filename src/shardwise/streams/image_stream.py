@@ -120,7 +120,7 @@ class ImageStream:
             if steps or not is_clean:
                 self._image.resume(steps, is_clean=is_clean)
             self._frames = steps * self._image.step_planes
-            self._has_windows = bool(self._frames)
+            self._has_windows, self._is_flushing = bool(self._frames), False
             self._limit = plan.limit * self._image.step_planes if plan.limit else math.inf
             self._backlog = Backlog(_BACKLOG_BYTES, self._publish, flush_seconds)
             self._stack = stack.pop_all()
@@ -181,8 +181,12 @@ class ImageStream:
         """
         with self._calling:
             self._check_open()
+            self._is_flushing = True
             self._backlog.add(self._publish)
-            self._backlog.finish()
+            try:
+                self._backlog.finish()
+            finally:
+                self._is_flushing = False
 
     def close(self) -> None:
         """Store what is left. An incomplete last step is padded with zeros, with a warning.
@@ -233,7 +237,7 @@ class ImageStream:
         while len(planes):
             self._journal.check()
             count = self._image.planes_to_shard_end
-            self._image.add(planes[:count])
+            self._image.add(planes[:count], is_urgent=self._is_flushing)
             if len(planes) >= count:
                 self._publish()
             planes = planes[count:]

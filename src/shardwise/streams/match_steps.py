@@ -44,7 +44,7 @@ def place_steps(
             places[is_known] = near[is_known]
     new = np.flatnonzero(places < 0)
     if given.dtype.kind in "iufmM" and len(new):
-        falls = len(stored) > 1 and stored[0] > stored[-1]
+        falls = len(stored) > 1 and (stored[1:] < stored[:-1]).all()
         new = new[np.argsort(given[new])][:: -1 if falls else 1]
         first = given[new[0]]
         if len(stored) and (first > stored.min() if falls else first < stored.max()):

@@ -58,7 +58,9 @@ class Recoded:
             is_alike = all(own.get(key) == attributes.get(key) for key in PACKING)
             if is_alike and values.dtype == dtype and time_terms(own) == time_terms(attributes):
                 return values
-            return encode(values, own, dtype, attributes, self.where)
+            cells = encode(values, own, dtype, attributes, self.where)
+            self._check_not_rounded(values, cells)
+            return cells
         if not any(
             {values.dtype.kind, dtype.kind} <= set(kinds) for kinds in ("biu", "UT", dtype.kind)
         ):
@@ -69,6 +71,21 @@ class Recoded:
                 f"{self.where}: the value {values[lost][0]!r} does not fit {dtype}."
             )
         return cells
+
+    def _check_not_rounded(self, values: NDArray[Any], cells: NDArray[Any]) -> None:
+        """Only measurements are rounded, to floats or to a packing. A time could become another."""
+        own, attributes = self.own, self.attributes
+        if is_time(attributes):  # `encode` has checked those that it counted anew.
+            is_exact = time_terms(own) == time_terms(attributes)
+        else:
+            is_exact = self.dtype.kind != "f" and not attributes.keys() & set(PACKING[:2])
+        if is_exact:
+            meant, kept = _meant(values, own, self.where), _meant(cells, attributes, self.where)
+            if (lost := ~np.isclose(meant, kept, rtol=0, atol=1e-6, equal_nan=True)).any():
+                raise ArgumentError(
+                    f"{self.where}: the value {meant[lost][0]} does not fit {self.dtype}. It would "
+                    f"be stored as {kept[lost][0].item()}."
+                )
 
 
 @dataclass(frozen=True)
@@ -98,7 +115,7 @@ def with_axis(dataset: Dataset, dim: str) -> Dataset:
         known = [basename(p) for p, node in arrays.items() if _names(node) == (basename(p),)]
         raise ArgumentError(
             f"append_dim: the source has no coordinate {dim!r}, and steps are known by their "
-            f"coordinate. It has {first_of(known) if known else 'none'}."
+            f"coordinate. It has {first_of(known, 5) if known else 'none'}."
         )
     for path in coordinates:
         cells, terms = arrays[path].cells, _terms(arrays[path])
@@ -247,7 +264,10 @@ def _comparable(own: Document, theirs: Document, where: str) -> tuple[Document, 
 
 
 def _labels(cells: Cells, attributes: Document, where: str) -> NDArray[Any]:
-    values = np.asarray(cells[whole_box(cells.shape)])
+    return _meant(np.asarray(cells[whole_box(cells.shape)]), attributes, where)
+
+
+def _meant(values: NDArray[Any], attributes: Document, where: str) -> NDArray[Any]:
     if values.dtype.kind not in "iuf":
         return values
     values = values.astype(values.dtype.newbyteorder("="), copy=False)
