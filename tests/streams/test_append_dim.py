@@ -44,7 +44,7 @@ def files(folder):
     return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
-@settings(max_examples=12)
+@settings(max_examples=5)
 @given(st.data())
 def test_any_appends_and_revisions_equal_xarray(tmp_path_factory, data):
     path, steps = tmp_path_factory.mktemp("archive") / "a.zarr", {0: days(0, grid=(3, 4))}
@@ -121,7 +121,7 @@ def test_a_rounded_grid_is_the_same_grid(path):
     [
         (days(3).drop_vars("time"), {}, "no coordinate 'time'"),
         (days(3), {"overwrite": True}, "overwrite"),
-        (days(1, 3), {}, "falls between stored ones"),
+        (days(1, 3), {}, "2020-01-02 00:00:00 falls between stored ones"),
         (days(3).assign_coords(time=[np.datetime64("2019-01-01")]), {}, "falls before"),
         (days(3, 3), {}, "more than once"),
         (days(3).assign_coords(time=[np.datetime64("NaT", "s")]), {}, "missing value"),

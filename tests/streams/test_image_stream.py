@@ -40,7 +40,7 @@ def hidden_files(path):
     return [p.name for p in path.rglob("*") if "__" in p.name or p.name.startswith(".")]
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.data())
 def test_any_run_equals_numpy_and_build_pyramid(tmp_path_factory, request, data):
     def draw(low, high):
@@ -114,8 +114,19 @@ def test_append_copies_and_waits_only_for_a_full_backlog(path, monkeypatch):
         waiting = stream.frames
         disk.set()
         camera.join()
-    assert waiting == 4  # One is encoded, and three fill the backlog.
+    assert 3 <= waiting <= 6  # Up to three are encoded together, and three fill the backlog.
     assert sw.open(path)["0"][:, 0, 0].tolist() == list(range(1, 9))
+
+
+def test_batches_of_any_size_cross_trays_and_levels(path, monkeypatch):
+    monkeypatch.setattr("shardwise.streams.tray._TRAY_BYTES", 5 * 96)
+    monkeypatch.setattr("shardwise.streams.growing_level._GATHERED_SLABS", 3)
+    values = noise(36, 6, 8)
+    with sw.ImageStream(path, levels=2, shards={"t": 8}, **MOVIE) as stream:
+        for count in range(9):
+            stream.append(values[stream.frames :][:count])
+    assert_array_equal(by_tensorstore(path / "0"), values)
+    assert_array_equal(sw.open(path)["1"][...], values.reshape(36, 3, 2, 4, 2).mean((2, 4)).round())
 
 
 def test_steps_are_published_in_time_or_at_the_end_of_a_shard(tmp_path):

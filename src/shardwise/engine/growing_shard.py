@@ -54,11 +54,6 @@ class GrowingShard:
         if not self._published or self._waiting_nbytes > self._patience:
             self._write()
 
-    def catch_up(self) -> None:
-        """Do now what `publish` would have to do first."""
-        if self._lag.stop or self._waiting:
-            self._write()
-
     def publish(self) -> None:
         """Let readers see all chunks so far. What another writer has stored in between is kept."""
         store, layout = self._stored.store, self._stored.metadata.index

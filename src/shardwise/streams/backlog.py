@@ -12,7 +12,9 @@ class Backlog:
     `tick` runs between two tasks or after the last, `seconds` after the first since it ran before.
     """
 
-    def __init__(self, limit: int, tick: Callable[[], None], seconds: float | None) -> None:
+    def __init__(
+        self, limit: int, tick: Callable[[], None] = lambda: None, seconds: float | None = None
+    ) -> None:
         self._limit, self._tick, self._seconds = limit, tick, seconds
         self._tasks: deque[tuple[Callable[[], None], int]] = deque()  # The first may be running.
         self._nbytes, self._is_stopping = 0, False

@@ -17,9 +17,12 @@ from shardwise.engine.resize import erase_beyond, set_shape, with_length
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import shard_workers
 from shardwise.errors import ArgumentError
+from shardwise.format.documents import V3_KEY
 from shardwise.format.geometry import relative_to, split_box, whole_box
 from shardwise.ome.downsample import Coarsened
+from shardwise.stores.local.files import File
 from shardwise.stores.local.store import LocalStore
+from shardwise.streams.backlog import Backlog
 from shardwise.streams.slabs import Slab, Slabs
 from shardwise.threads import run_all
 
@@ -34,19 +37,21 @@ _GATHERED_BYTES, _GATHERED_SLABS = 2 << 20, 64
 class GrowingLevel:
     """It hands what it gets on to the `coarser` level, whose cells `derive` makes of its own.
 
-    Hidden files lie in `folder`, which is the array's own if it has one.
+    Hidden files lie in `folder`, which is the array's own if it has one. Freeing a file's blocks
+    can take longer than all the rest of a flush, so that is left to the thread of `chores`.
     """
 
     def __init__(
         self,
         stored: StoredArray,
         folder: LocalStore,
+        chores: Backlog,
         coarser: "GrowingLevel | None" = None,
         derive: Callable[[Cells], Any] | None = None,
     ) -> None:
         self._published = stored.geometry.shape[0]
         self._stored = stored = with_length(stored, 0, _ENDLESS)
-        self._folder, self._coarser = folder, coarser
+        self._folder, self._chores, self._coarser = folder, chores, coarser
         shape, dtype = stored.geometry.shape, stored.metadata.dtype
         self._coarsened: Coarsened | None = derive(StoredCells(stored)) if derive else None
         self._factors = self._coarsened.factors if self._coarsened else (1,) * len(shape)
@@ -87,24 +92,16 @@ class GrowingLevel:
         if self._coarser:
             self._coarser.resume(steps // self._factors[0], is_clean=is_clean)
 
-    def add(self, planes: NDArray[Any], *, is_urgent: bool = False) -> None:
-        """The planes must not change afterwards. Earlier ones are written meanwhile.
-
-        If a flush is waiting for them, which `is_urgent` tells, the shards get ready for it.
-        """
+    def add(self, planes: NDArray[Any]) -> None:
+        """The planes must not change afterwards. Earlier ones are written meanwhile."""
 
         def compute() -> None:
             if self._coarser:
                 self._coarsen(self._to_coarsen.add(planes))
             self._encode(self._to_encode.add(planes))
 
-        def store() -> None:
-            self._store(earlier)
-            for shard in self._shards.values() if is_urgent else ():
-                shard.catch_up()
-
         earlier, self._encoded = self._encoded, []
-        steps = [compute, store] if earlier or is_urgent else [compute]
+        steps = [compute, functools.partial(self._store, earlier)] if earlier else [compute]
         run_all(lambda step: step(), steps, len(steps))
         self._planes += len(planes)
 
@@ -127,10 +124,13 @@ class GrowingLevel:
         spans = {number: geometry.shard_box(number)[0] for number in self._shards}
         due = [self._shards[number] for number, span in spans.items() if span.start < steps]
         run_all(GrowingShard.publish, due, shard_workers(self._stored))
+        # An open file is freed only once it is closed. A file server would keep it under a name.
+        replaced = [] if self._folder.on_server else [self._folder.open(V3_KEY)]
         set_shape(self._stored.store, (steps, *geometry.shape[1:]), in_haste=not is_last)
         self._published = steps
-        for number in (number for number, span in spans.items() if span.stop <= steps):
-            self._shards.pop(number).discard()
+        full = [self._shards.pop(number) for number, span in spans.items() if span.stop <= steps]
+        self._chores.add(functools.partial(_free, replaced, full), 1)
+        self._chores.make_room(1)
 
     def discard(self) -> None:
         """Delete the hidden files."""
@@ -138,6 +138,7 @@ class GrowingLevel:
             self._shards.popitem()[1].discard()
         if self._coarser:
             self._coarser.discard()
+        self._chores.finish()
 
     def erase_unpublished(self) -> None:
         erase_beyond(self._stored, 0, self._published)
@@ -186,3 +187,9 @@ class GrowingLevel:
             patience = _PATIENCE_BYTES // math.prod(self._stored.geometry.shard_grid[1:])
             self._shards[number] = GrowingShard(self._stored, number, self._folder, patience)
         return self._shards[number]
+
+
+def _free(files: list[File | None], shards: list[GrowingShard]) -> None:
+    files.clear()
+    for shard in shards:
+        shard.discard()

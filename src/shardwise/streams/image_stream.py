@@ -39,12 +39,12 @@ from shardwise.stores.local.trees import remove_tree
 from shardwise.streams.backlog import Backlog
 from shardwise.streams.growing_level import GrowingLevel
 from shardwise.streams.plan_image import ImagePlan, plan_image
+from shardwise.streams.tray import Tray
 
 _BACKLOG_BYTES = 64 << 20
-# Many planes in one call are copied in batches of this size.
-_BATCH_BYTES = 8 << 20
 # What a waiting batch counts as at least, which bounds the lag behind small frames.
 _MIN_BATCH_BYTES = 64 << 10
+_MAX_CHORES = 32  # Each may hold a file open.
 
 
 class ImageStream:
@@ -120,8 +120,9 @@ class ImageStream:
             if steps or not is_clean:
                 self._image.resume(steps, is_clean=is_clean)
             self._frames = steps * self._image.step_planes
-            self._has_windows, self._is_flushing = bool(self._frames), False
+            self._has_windows = bool(self._frames)
             self._limit = plan.limit * self._image.step_planes if plan.limit else math.inf
+            self._tray: Tray | None = None
             self._backlog = Backlog(_BACKLOG_BYTES, self._publish, flush_seconds)
             self._stack = stack.pop_all()
         self._process, self._is_closed, self._calling = os.getpid(), False, threading.RLock()
@@ -181,12 +182,8 @@ class ImageStream:
         """
         with self._calling:
             self._check_open()
-            self._is_flushing = True
             self._backlog.add(self._publish)
-            try:
-                self._backlog.finish()
-            finally:
-                self._is_flushing = False
+            self._backlog.finish()
 
     def close(self) -> None:
         """Store what is left. An incomplete last step is padded with zeros, with a warning.
@@ -222,22 +219,25 @@ class ImageStream:
 
     def _hand_over(self, values: NDArray[Any]) -> None:
         dtype = self._first.metadata.dtype
-        plane_nbytes = math.prod(values.shape[-2:]) * dtype.itemsize
-        size = max(1, _BATCH_BYTES // plane_nbytes)
         values = values[None] if values.ndim == 2 else values
         for outer in np.ndindex(values.shape[:-3]):
-            for at in range(0, values.shape[-3], size):
-                planes = values[outer][at : at + size]
-                self._backlog.make_room(nbytes := max(len(planes) * plane_nbytes, _MIN_BATCH_BYTES))
-                copy = np.array(planes, dtype, order="C")
-                self._backlog.add(functools.partial(self._write, copy), nbytes)
+            rest = values[outer]
+            while len(rest):
+                if not (self._tray and self._tray.room):
+                    self._tray = Tray(rest.shape[1:], dtype)
+                planes, rest = rest[: self._tray.room], rest[self._tray.room :]
+                nbytes = max(planes.size * dtype.itemsize, _MIN_BATCH_BYTES)
+                self._backlog.make_room(nbytes)
+                self._tray.put(planes)
                 self._frames += len(planes)
+                self._backlog.add(functools.partial(self._write, self._tray), nbytes)
 
-    def _write(self, planes: NDArray[Any]) -> None:
+    def _write(self, tray: Tray) -> None:
+        planes = tray.take()
         while len(planes):
             self._journal.check()
             count = self._image.planes_to_shard_end
-            self._image.add(planes[:count], is_urgent=self._is_flushing)
+            self._image.add(planes[:count])
             if len(planes) >= count:
                 self._publish()
             planes = planes[count:]
@@ -268,6 +268,7 @@ class ImageStream:
                     self._backlog.finish()
                 finally:
                     self._backlog.stop()
+                    self._tray = None
                     with suppress(OSError):  # What is left behind harms nothing.
                         self._image.discard()
                 if begun and not pads:
@@ -319,12 +320,13 @@ def _claim(
 
 
 def _open_levels(arrays: list[StoredArray], plan: ImagePlan, stack: ExitStack) -> GrowingLevel:
-    level = None
+    level, chores = None, Backlog(_MAX_CHORES)
+    stack.callback(chores.stop)
     for stored, derive in reversed(list(zip(arrays, [*plan.derives, None], strict=True))):
         if not isinstance(folder := stored.store, LocalStore):
             spool = stack.enter_context(tempfile.TemporaryDirectory(prefix="shardwise-"))
             folder = LocalStore(spool, Access(write=True, fsync=False))
-        level = GrowingLevel(stored, folder, level, derive)
+        level = GrowingLevel(stored, folder, chores, level, derive)
     assert level
     return level
 

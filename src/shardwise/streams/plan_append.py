@@ -4,6 +4,7 @@ import functools
 import math
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from posixpath import basename, dirname, join
 from typing import Any
@@ -276,4 +277,9 @@ def _meant(values: NDArray[Any], attributes: Document, where: str) -> NDArray[An
 
 
 def _describe(attributes: Document, label: Any) -> str:
+    if is_time(attributes):
+        with suppress(ImportError, ValueError, OverflowError):  # Then the number has to do.
+            import cftime
+
+            return str(cftime.num2date(label, *time_terms(attributes)))
     return f"{label} ({attributes['units']})" if "units" in attributes else str(label)
