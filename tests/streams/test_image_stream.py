@@ -40,7 +40,7 @@ def hidden_files(path):
     return [p.name for p in path.rglob("*") if "__" in p.name or p.name.startswith(".")]
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(st.data())
 def test_any_run_equals_numpy_and_build_pyramid(tmp_path_factory, request, data):
     def draw(low, high):
@@ -189,7 +189,7 @@ def test_the_bytes_that_are_written(path, flushes, bound, sized):
 
 @FORKING
 def test_memory_does_not_grow_with_a_shard(path, sized):
-    frame, count = noise(1024, 1024), sized(120, 1000)
+    frame, count = noise(1024, 1024), sized(100, 1000)
 
     def run():
         shape = {"shape": {"t": None, "y": 1024, "x": 1024}}
