@@ -101,7 +101,9 @@ class GrowingLevel:
             self._encode(self._to_encode.add(planes))
 
         earlier, self._encoded = self._encoded, []
-        steps = [compute, functools.partial(self._store, earlier)] if earlier else [compute]
+        steps: list[Callable[[], None]] = [compute]
+        if earlier:
+            steps.append(functools.partial(self._store, earlier))
         run_all(lambda step: step(), steps, len(steps))
         self._planes += len(planes)
 
