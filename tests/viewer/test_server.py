@@ -115,10 +115,24 @@ def test_links_are_followed_only_within_the_dataset(path, tmp_path):
     (path / "a/c/0/0").unlink()
     (path / "a/c/0/0").symlink_to(tmp_path / "other/a/c/0/0")
     with sw.serve(path) as server, pytest.warns(UserWarning, match="outside the dataset"):  # noqa: PT031
-        for top, keys in {server.url: "zarr.json c/0/0", server.v2_url: ".zarray 0/0"}.items():
-            document, chunk = keys.split()
+        forms = [(server.url, "zarr.json", "c/0/0", 404), (server.v2_url, ".zarray", "0/0", 500)]
+        for top, document, chunk, status in forms:
             wanted = [f"inner/{document}", f"outer/{document}", f"a/{chunk}"]
-            assert [ask(f"{top}/{key}").status for key in wanted] == [200, 404, 404]
+            assert [ask(f"{top}/{key}").status for key in wanted] == [200, 404, status]
+
+
+@pytest.mark.filterwarnings("ignore:.*(Cannot|outside the dataset)")
+@pytest.mark.parametrize("key", ["c/0", "c/0/0"])
+@pytest.mark.parametrize("obstacle", ["link out", "broken link", "other kind"])
+def test_a_shard_out_of_reach_is_never_fill_values_in_the_v2_form(key, obstacle, path, tmp_path):
+    sw.create_array(path, data=VALUES, chunks=(2, 3), shards=(4, 6), fsync=False)
+    moved = (path / key).rename(tmp_path / "moved")
+    if obstacle == "other kind":
+        (path / key).touch() if moved.is_dir() else (path / key).mkdir()
+    else:
+        (path / key).symlink_to(moved if obstacle == "link out" else path / "absent")
+    with sw.serve(path) as server:
+        assert [ask(f"{server.v2_url}/{chunk}").status for chunk in ("0/0", "2/0")] == [500, 200]
 
 
 @pytest.mark.filterwarnings("ignore:.*is (damaged|gone)")

@@ -4,8 +4,14 @@ import os
 import warnings
 from collections.abc import Iterator
 
+from shardwise.errors import StoreError
+from shardwise.format.documents import METADATA_KEYS
 from shardwise.stores.base import ANY_VERSION, Access, Entry, Fetched, Store, Version, clean_path
 from shardwise.stores.local.store import LocalStore
+
+
+class NotServed(StoreError):
+    """Something is at a key, but no file of the dataset. It must not pass for an empty chunk."""
 
 
 def confined(store: Store) -> Store:
@@ -33,9 +39,16 @@ class _ConfinedStore(Store):
         self, key: str, start: int = 0, stop: int | None = None, version: Version = ANY_VERSION
     ) -> Fetched | None:
         if (inside := self._inside(key)) is None or os.path.isdir(f"{self._top}/{inside}"):
-            return None
+            if os.path.basename(key) in METADATA_KEYS:
+                return None
+            what = "a folder" if inside else "behind a link to a place outside the dataset"
+            raise NotServed(f"Cannot serve {self}/{key}: it is {what}.")
         if (found := self._top.read(inside, start, stop, version)) is None:
             self._top.check_reachable()  # Or a dataset that was moved would read as empty.
+            try:
+                self._top.check_reachable(inside)
+            except StoreError as error:
+                raise NotServed(str(error)) from error
         return found
 
     def stat(self, key: str) -> Entry | None:
@@ -60,7 +73,7 @@ class _ConfinedStore(Store):
             if os.path.islink(place) and not f"{os.path.realpath(place)}/".startswith(f"{root}/"):
                 warnings.warn(
                     f"{place} links to a place outside the dataset. It is not served, and readers "
-                    "take it for absent.",
+                    "of the stored files take it for absent.",
                     stacklevel=1,
                 )
                 return None

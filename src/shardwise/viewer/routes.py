@@ -8,6 +8,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 from starlette.concurrency import run_in_threadpool
@@ -27,6 +28,7 @@ from shardwise.hierarchy.as_dataset import open_hierarchy
 from shardwise.hierarchy.as_v2 import V2Dataset
 from shardwise.stores.base import Store
 from shardwise.stores.strays import is_stray
+from shardwise.viewer.confined import NotServed
 from shardwise.viewer.layers import Layer, layers_dataset, open_layers
 from shardwise.viewer.neuroglancer import client_files, viewer_state
 from shardwise.viewer.ranges import Read, held, respond
@@ -110,14 +112,15 @@ class _Routes:
         if "\0" in key or any(name in ("", ".", "..") or is_stray(name) for name in names):
             return None
         is_document = names[-1] in METADATA_KEYS
+        kind = "application/json" if is_document else "application/octet-stream"
         read: Read | None = None
         if area == DATA:
-            read = functools.partial(self._store.read, key)
+            with suppress(NotServed):
+                return respond(request, functools.partial(self._store.read, key), kind)
         elif area == V2:
             read = _v2_value(self._v2.get(renew=is_document), key)
         elif area == _LAYERS:
             read = _v2_value(self._shown.get(renew=False)[1], key)
-        kind = "application/json" if is_document else "application/octet-stream"
         return respond(request, read, kind) if read else None
 
     def _get_viewer(self, request: Request, name: str) -> Response | None:
