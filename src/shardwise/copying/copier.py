@@ -84,9 +84,7 @@ class DatasetCopy:
         for depth, paths in itertools.groupby(sorted(self.fills, key=self._depth), self._depth):
             step = f"Coarsening, step {depth}" if depth and label else label
             run_fills({path: self.fills[path] for path in paths}, self.job, journal, step)
-        if files := sorted(self.dataset.files.items()):
-            carry = functools.partial(_carry, files, self.target.work)
-            self.job.run(journal, carry, len(files), _FILE_WORKERS, label and "Other files")
+        carry_files(self.dataset, self.target.work, self.job, journal, label and "Other files")
 
     def documents(self) -> dict[str, Document]:
         return new_documents(self.dataset, {path: fill.target for path, fill in self.fills.items()})
@@ -246,10 +244,15 @@ def _new_array(
     return target
 
 
+def carry_files(dataset: Dataset, root: Store, job: Job, journal: Journal, label: str) -> None:
+    """Copy the files that are not Zarr."""
+    if files := sorted(dataset.files.items()):
+        job.run(journal, functools.partial(_carry, files, root), len(files), _FILE_WORKERS, label)
+
+
 def _carry(
     files: list[tuple[str, tuple[Store, str]]], root: Store, number: int, log: ShardLog
 ) -> None:
-    """Copy one file that is not Zarr."""
     path, (source, key) = files[number]
     for _ in log.pending("/files", [number], None):
         root.update(path, lambda commit: commit(source.stream(key), ANY_VERSION))

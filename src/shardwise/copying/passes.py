@@ -6,7 +6,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -98,10 +98,18 @@ class Pass:
         return self.cells[box]
 
 
+class Numbered(Protocol):
+    """A `Pass`, or other work on one array in numbered tasks."""
+
+    def numbers(self) -> range | Indices: ...
+
+    def write(self, number: int, log: ShardLog) -> None: ...
+
+
 class PassTasks:
     """The tasks of several passes under one numbering, so that small arrays run side by side."""
 
-    def __init__(self, passes: Sequence[Pass]) -> None:
+    def __init__(self, passes: Sequence[Numbered]) -> None:
         self._passes, self._numbers = passes, [each.numbers() for each in passes]
         self._starts = [0, *itertools.accumulate(map(len, self._numbers))]
 

@@ -1,12 +1,12 @@
 """Write a dataset as unsharded Zarr v2."""
 
-import itertools
 import math
-from bisect import bisect_right
 from posixpath import join
 
 from shardwise.copying.block_size import largest_block
+from shardwise.copying.copier import carry_files
 from shardwise.copying.dataset import Dataset
+from shardwise.copying.passes import PassTasks
 from shardwise.copying.sparse import Occupancy
 from shardwise.format import ome
 from shardwise.format.documents import V2_CONSOLIDATED_KEY, dump_document
@@ -17,7 +17,7 @@ from shardwise.jobs.runner import Job
 from shardwise.jobs.shard_log import ShardLog
 from shardwise.jobs.source import Source
 from shardwise.jobs.target import Target
-from shardwise.stores.base import ANY_VERSION, Store
+from shardwise.stores.base import Store
 from shardwise.threads import map_all, stop_if_cancelled
 from shardwise.tools.export.budget import chunk_memory
 
@@ -27,7 +27,6 @@ _WORKERS = 16  # Each file costs a wait for the disk or the server.
 
 def write_v2(dataset: Dataset, store: Store, job: Job) -> None:
     target, v2 = Target(store, job, dataset.places), V2Dataset.of(dataset)
-    files = sorted(v2.files.items())
 
     def plan(path: str) -> _Copy:
         array = v2.arrays[path]
@@ -37,19 +36,10 @@ def write_v2(dataset: Dataset, store: Store, job: Job) -> None:
     copies = map_all(plan, list(v2.arrays), _WORKERS)
     most = max([_BLOCK_BYTES, *(copy.chunk_memory for copy in copies)])
     workers = max(1, min(_WORKERS, job.memory // most))
-    starts = [0, *itertools.accumulate(len(copy.numbers) for copy in copies)]
-
-    def write_block(task: int, log: ShardLog) -> None:
-        at = bisect_right(starts, task) - 1
-        copies[at].write(int(copies[at].numbers[task - starts[at]]))
-
-    def carry(number: int, log: ShardLog) -> None:
-        path, (source, key) = files[number]
-        target.work.update(path, lambda commit: commit(source.stream(key), ANY_VERSION))
-
+    tasks = PassTasks(copies)
     with target.claim() as journal:
-        job.run(journal, write_block, starts[-1], workers, "Exporting")
-        job.run(journal, carry, len(files), workers)
+        job.run(journal, tasks, len(tasks), workers, "Exporting")
+        carry_files(dataset, target.work, job, journal, "Other files")
         for source in filter(None, (copy.source for copy in copies)):
             source.check()
         # xarray warns without consolidated metadata. Imaging tools add labels without renewing it.
@@ -73,11 +63,14 @@ class _Copy:
             counts = largest_block(room, min(_BLOCK_CHUNKS, _BLOCK_BYTES // chunk_memory))
         self._block = tuple(n * length for n, length in zip(counts, chunks, strict=True))
         self.source = Source.unlisted(stored) if stored else None
-        self.numbers: range | Indices = range(math.prod(grid_shape(shape, self._block)))
+        self._numbers: range | Indices = range(math.prod(grid_shape(shape, self._block)))
         if stored and array.is_sparse and shape and 0 not in shape:
-            self.numbers = Occupancy.of(stored).tasks(shape, self._block)
+            self._numbers = Occupancy.of(stored).tasks(shape, self._block)
 
-    def write(self, number: int) -> None:
+    def numbers(self) -> range | Indices:
+        return self._numbers
+
+    def write(self, number: int, log: ShardLog) -> None:
         shape = self._array.geometry.shape
         box = block_box(unravel(number, grid_shape(shape, self._block)), self._block)
         for coords, data in self._array.chunks_in(intersect(box, whole_box(shape))):
