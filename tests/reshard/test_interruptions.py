@@ -193,6 +193,31 @@ def test_what_is_written_while_the_data_opens_stays(before_any_change, path, mon
     assert_everyone_reads(path, np.concatenate([VALUES, VALUES]))
 
 
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("step", ["move_aside", "publish"])
+def test_nodes_that_a_program_makes_meanwhile_do_not_pass_for_the_data(
+    step, zarr_format, path, monkeypatch
+):
+    """A pipeline that finds nothing there may create its arrays and groups again."""
+    move_aside = metadata.move_aside
+
+    def fail(*given):
+        if step == "move_aside":
+            move_aside(*given)
+        raise KeyboardInterrupt
+
+    write_group(path, zarr_format)
+    with monkeypatch.context() as patch:
+        patch.setattr(metadata, step, fail)
+        with pytest.raises(KeyboardInterrupt):
+            sw.reshard(path, **SETTINGS)
+    zarr.open_group(path, mode="a").attrs["title"] = "made again"
+    for name in "ab" if step == "move_aside" else "":
+        zarr.open_array(path / name, mode="a", shape=(2, 2), dtype="f4")
+    sw.reshard(path, **SETTINGS)
+    assert_is_the_group(path)
+
+
 @pytest.mark.parametrize(
     ("chunks", "shards", "free_shards"),
     [

@@ -16,6 +16,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, Literal, Self
 
+import xxhash
+
 from shardwise.errors import ArgumentError, ExistsError, StoreError
 from shardwise.format.documents import Document, to_json
 from shardwise.jobs import holder as holders
@@ -60,6 +62,7 @@ class Journal:
         self._owns = store.access.locking and rivals != "share"
         self._is_lease = self._owns and not isinstance(store, LocalStore)
         self._version: Version = None  # Of the earlier record.
+        self._checksum: int | None = None  # Of our own, which may be too large to parse again.
         self._is_stored = self._has_ended = False
         self._lost: ExistsError | None = None
         self._saver: threading.Thread | None = None
@@ -154,6 +157,7 @@ class Journal:
             else:
                 self.store.put(self.key, data)
             self._holder, self._is_stored = holder, True
+            self._checksum = xxhash.xxh3_128_intdigest(data[0])
 
     def check(self) -> None:
         """Raise if the claim is known to be lost. This asks the store only after a long pause."""
@@ -194,8 +198,11 @@ class Journal:
             self._saver.start()
 
     def _own_version(self) -> Version:
-        record, version = _read(self.store, self.key)
-        holder = Holder.of(record or {})
+        found = self.store.read(self.key)
+        if found and xxhash.xxh3_128_intdigest(found.data) == self._checksum:
+            return found.version
+        version = found.version if found else None
+        holder = Holder.of(parse_record(bytes(found.data))) if found else None
         is_ours = holder is not None and holder.run == self._holder.run
         if is_ours or (not self._is_stored and version == self._version):
             return version

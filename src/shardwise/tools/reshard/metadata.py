@@ -1,7 +1,7 @@
 """The first and the last stage: withdraw the old metadata, and publish the new."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 from shardwise.engine.list_shards import list_array
@@ -31,12 +31,21 @@ _SYNC_WORKERS = 8
 
 def is_untouched(root: LocalStore, plan: Plan) -> bool:
     """Whether a run was stopped before it changed anything, so that the data may be in use."""
+    if plan.stage != "withdrawing" or not _all_there(root, plan.old):
+        return False
+    return not any(plan.has_moved(root, path) for path in plan.rewritten)
 
-    def opens(path: str) -> bool:
-        found = find_node(root.child(path))
-        return found is not None and (_is_blank(plan.old[path]) or not _is_blank(found))
 
-    return plan.stage == "withdrawing" and all(map_all(opens, list(plan.old), root.concurrency))
+def _all_there(root: LocalStore, nodes: Mapping[str, Document]) -> bool:
+    """Whether the nodes open, and not as what a program has made where it found none."""
+
+    def is_there(path: str) -> bool:
+        found, wanted = find_node(root.child(path)), nodes[path]
+        if found is None or found["zarr_format"] != wanted["zarr_format"]:
+            return False
+        return _is_blank(wanted) or not _is_blank(found)
+
+    return all(map_all(is_there, list(nodes), root.concurrency))
 
 
 def changes_nothing(root: LocalStore, plan: Plan) -> bool:
@@ -104,9 +113,10 @@ def unplanned(file: str) -> StoreError:
 
 
 def publish(root: LocalStore, plan: Plan) -> None:
-    """Once the root is there the data may be in use, and what was changed since then stays."""
+    """Once all nodes are there the data may be in use, and what was changed since then stays."""
     found = find_node(root)
-    if not found or found["zarr_format"] != 3 or _is_blank(found):
+    kept = {path: new for path, new in plan.new.items() if os.path.isdir(f"{root}/{path}")}
+    if not found or _is_blank(found) or not _all_there(root, kept):
         write_members(root, plan.new)
         found = plan.new[""]
     publish_node(root, found)

@@ -170,7 +170,6 @@ def _sample(old: StoredArray, new: StoredArray, number: int) -> tuple[float, flo
             )
             nbytes = sum(int(batch.lengths.sum()) for batch in batches)
             before = int(shard.index[geometry.chunk_key(chunk) % geometry.slots, 1])
-            old.forget(number)
             return before, nbytes * math.prod(box_shape(box)) / values.size
     return 0, 0
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, CorruptDataError
-from shardwise.format.documents import Document, to_json
+from shardwise.format.documents import Document, is_array, to_json
 from shardwise.format.metadata import ArrayMetadata, parse_array
 from shardwise.format.selection import Indices
 from shardwise.jobs.journal import digest
@@ -45,12 +45,17 @@ class Plan:
         store = root.child(path)
         return StoredArray(store, parse_array(self.new[path], str(store)))
 
+    def has_moved(self, root: LocalStore, path: str) -> bool:
+        """Whether an array's old files lie aside."""
+        name = name_aside(parse_array(self.old[path], str(store := root.child(path))))
+        return bool(name) and (self.stage != "withdrawing" or os.path.lexists(f"{store}/{name}"))
+
     def old_array(self, root: LocalStore, path: str) -> StoredArray:
         """Where its files lie now."""
         store = root.child(path)
         metadata = parse_array(self.old[path], str(store))
         name = name_aside(metadata)
-        if not name or (self.stage == "withdrawing" and not os.path.lexists(f"{store}/{name}")):
+        if not name or not self.has_moved(root, path):
             return StoredArray(store, metadata)
         moved = parse_array(self.old[path] | _BARE_KEYS, str(store))
         return StoredArray(store.child(name) if metadata.geometry.shape else store, moved)
@@ -95,6 +100,10 @@ def read_record(root: LocalStore, journal: Document) -> tuple[Plan, ShardRanges]
         is_sound = False
     if not is_sound:
         raise damaged_journal(root)
+    for documents in (plan.old, plan.new):
+        for path, document in documents.items():
+            if is_array(document):  # Once parsed, those that are alike share their memory.
+                documents[path] = parse_array(document, f"{root}/{path}").document
     return plan, log
 
 

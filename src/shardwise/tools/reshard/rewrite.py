@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from copy import copy as opened_anew
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -50,13 +51,18 @@ class Rewrite:
         return cls(path, old, files.shards, files.stamps, copy, route.workers)
 
     def reading(self, old: StoredArray) -> "Rewrite":
-        """The same, once the old files have moved."""
+        """The same with another handle on the old files, as when they have moved."""
         held = self.copy.occupancy and replace(self.copy.occupancy, source=old)
         copy = replace(self.copy, cells=StoredCells(old), occupancy=held)
         return replace(self, old=old, copy=copy)
 
     def run(self, task: int, log: ShardLog) -> None:
         """Shards count as finished only once they are synced, read back and compared."""
+        # What an array learns of its files must end with the task: there may be 20,000 arrays.
+        own = replace(self, copy=replace(self.copy, target=opened_anew(self.copy.target)))
+        own.reading(opened_anew(self.old))._run(task, log)
+
+    def _run(self, task: int, log: ShardLog) -> None:
         copy, geometry = self.copy, self.copy.target.geometry
         shards = list(geometry.shards_touched(box := copy.box(task)))
         if not (left := log.left(copy.name, shards)):
@@ -64,18 +70,12 @@ class Rewrite:
         files = (
             Occupancy(self.old, self.files, (1,) * len(box)).shards_in(box) if box else self.files
         )
-        try:
-            # A cluster's task may outlive its run, and then reads files that the next one deletes.
-            copy.write_shards(box, left, log.check)
-            for shard in left:
-                _drop_from_cache(copy.target, shard)
-            for part in [box] if left == shards else map(geometry.shard_box, left):
-                self._compare(part)
-        finally:  # A file that is open keeps its room.
-            for number in files.tolist():
-                self.old.forget(number)
-            for shard in left:
-                copy.target.forget(shard)
+        # A cluster's task may outlive its run, and then reads files that the next one deletes.
+        copy.write_shards(box, left, log.check)
+        for shard in left:
+            _drop_from_cache(copy.target, shard)
+        for part in [box] if left == shards else map(geometry.shard_box, left):
+            self._compare(part)
         self._check_unchanged(files)
         log.finish(copy.name, left, None)
 

@@ -256,6 +256,4 @@ def _run_task(tasks: Sequence[tuple[Rewrite, int]], number: int, log: ShardLog) 
 def _files_of(array: StoredArray, numbers: Indices) -> list[tuple[LocalStore, str]]:
     store = array.store
     assert isinstance(store, LocalStore)
-    for number in numbers.tolist():
-        array.forget(number)  # A file that is open keeps its room.
     return [(store, array.metadata.shard_key(number)) for number in numbers.tolist()]
