@@ -154,7 +154,7 @@ def test_what_a_deletion_relies_on_is_synced_before_it(path, monkeypatch):
         if name == ".zarray":
             unsynced.add(str(path))
 
-    monkeypatch.setattr("shardwise.jobs.journal.Journal._keep_saving", lambda _: None)
+    monkeypatch.setattr("shardwise.jobs.journal.Journal._keep_saving", lambda *_: None)
     monkeypatch.setattr(Schedule, "overlaps", property(lambda s: False, lambda *_: None), False)
     for name, spy in [("fsync", on_fsync), ("replace", on_replace), ("unlink", on_unlink)]:
         monkeypatch.setattr(os, name, spy)
