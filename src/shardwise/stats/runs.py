@@ -21,7 +21,7 @@ AxisIndex = slice | Indices
 _THICK = 16
 
 
-class Part(NamedTuple):
+class AxisPart(NamedTuple):
     """The share of one axis in a piece that is read at once."""
 
     cells: AxisIndex
@@ -94,23 +94,23 @@ class Runs:
         firsts[1:] = np.maximum(firsts[1:], ends[:-1])
         return firsts, ends
 
-    def part(self) -> Part:
+    def part(self) -> AxisPart:
         starts, stops, places = self.starts, self.stops, self.places
         if self.kept:
-            return Part(_index(starts, stops), None, _index(places, places + stops - starts))
+            return AxisPart(_index(starts, stops), None, _index(places, places + stops - starts))
         if len(places) == 1:
             edges = np.array([0, stops[0] - starts[0]])
-            return Part(_index(starts, stops), edges, _index(places, places + 1))
+            return AxisPart(_index(starts, stops), edges, _index(places, places + 1))
         if (places[1:] < places[:-1]).any():  # Cells are read so that each group lies together.
             order = places.argsort(kind="stable")
             starts, stops, places = starts[order], stops[order], places[order]
         lasts = np.concatenate([places[1:] != places[:-1], [True]])
         edges = np.concatenate([[0], (stops - starts).cumsum()[lasts]])
-        return Part(_index(starts, stops), edges, _index(places[lasts], places[lasts] + 1))
+        return AxisPart(_index(starts, stops), edges, _index(places[lasts], places[lasts] + 1))
 
 
 Region = tuple[Runs, ...]
-Piece = tuple[Part, ...]
+Piece = tuple[AxisPart, ...]
 
 
 def _expand(starts: Indices, stops: Indices) -> Indices:

@@ -10,19 +10,19 @@ from starlette.responses import Response, StreamingResponse
 from shardwise.stores.base import ANY_VERSION, Conflict, Fetched, Version
 
 # A store's `read`, for one key.
-Read = Callable[[int, int | None, Version], Fetched | None]
+RangeReader = Callable[[int, int | None, Version], Fetched | None]
 
 _PIECE_BYTES = 4 << 20
 _RANGE = re.compile(r"\s*(?:(\d{1,18})-(\d{0,18})|-(\d{1,18}))\s*", re.ASCII)
 
 
-def held(data: bytes | memoryview) -> Read:
+def held(data: bytes | memoryview) -> RangeReader:
     """For a value that is in memory."""
     view, version = memoryview(data), xxhash.xxh3_64_intdigest(data)
     return lambda start, stop, _: Fetched(view[start:stop], len(view), version)
 
 
-def respond(request: Request, read: Read, media_type: str) -> Response | None:
+def respond(request: Request, read: RangeReader, media_type: str) -> Response | None:
     """None if there is no such value. Any size is sent in pieces, all of one version."""
     asked = request.headers
     wanted = _parse_range(asked["range"]) if "range" in asked else slice(None)
@@ -71,7 +71,7 @@ def _first_piece(wanted: slice, method: str) -> tuple[int, int | None]:
     return start, None if start < 0 else stop
 
 
-def _pieces(read: Read, first: Fetched, start: int, stop: int) -> Iterator[memoryview]:
+def _pieces(read: RangeReader, first: Fetched, start: int, stop: int) -> Iterator[memoryview]:
     yield first.data
     for at in range(start + len(first.data), stop, _PIECE_BYTES):
         if (found := read(at, min(stop, at + _PIECE_BYTES), first.version)) is None:

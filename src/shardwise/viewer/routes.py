@@ -31,7 +31,7 @@ from shardwise.stores.strays import is_stray
 from shardwise.viewer.confined import NotServed
 from shardwise.viewer.layers import Layer, layers_dataset, open_layers
 from shardwise.viewer.neuroglancer import client_files, viewer_state
-from shardwise.viewer.ranges import Read, held, respond
+from shardwise.viewer.ranges import RangeReader, held, respond
 
 T = TypeVar("T")
 
@@ -113,7 +113,7 @@ class _Routes:
             return None
         is_document = names[-1] in METADATA_KEYS
         kind = "application/json" if is_document else "application/octet-stream"
-        read: Read | None = None
+        read: RangeReader | None = None
         if area == DATA:
             with suppress(NotServed):
                 return respond(request, functools.partial(self._store.read, key), kind)
@@ -139,7 +139,7 @@ class _Routes:
         return layers, V2Dataset.of(layers_dataset(layers))
 
 
-def _v2_value(dataset: V2Dataset, key: str) -> Read | None:
+def _v2_value(dataset: V2Dataset, key: str) -> RangeReader | None:
     path, _, name = key.rpartition("/")
     if key == V2_CONSOLIDATED_KEY and "" not in dataset.arrays:
         return held(dump_document(dataset.consolidated()))

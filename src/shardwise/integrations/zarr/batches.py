@@ -18,7 +18,7 @@ from shardwise.format.selection import select
 from shardwise.threads import run_all
 
 # The file, its settings, the cells in it, their place in memory, and whether that is all of it.
-Entry = tuple[Any, Any, Any, Any, bool]
+ChunkRequest = tuple[Any, Any, Any, Any, bool]
 
 
 def split_path(path: str, metadata: ArrayMetadata) -> tuple[str, list[int]]:
@@ -33,7 +33,7 @@ def split_path(path: str, metadata: ArrayMetadata) -> tuple[str, list[int]]:
 
 
 class Batch:
-    def __init__(self, entries: list[Entry], drop_axes: Shape, metadata: ArrayMetadata) -> None:
+    def __init__(self, entries: list[ChunkRequest], drop_axes: Shape, metadata: ArrayMetadata) -> None:
         self._drop_axes, self._places = drop_axes, [entry[3] for entry in entries]
         self._keys = [_array_key(entry, metadata) for entry in entries]
         self._are_boxes = bool(self._keys[0]) and all(
@@ -86,7 +86,7 @@ class Batch:
         return boxes_request(starts, self._stops, corners, view.shape), view
 
 
-def _array_key(entry: Entry, metadata: ArrayMetadata) -> tuple[Any, ...]:
+def _array_key(entry: ChunkRequest, metadata: ArrayMetadata) -> tuple[Any, ...]:
     """The entry's index into its file, moved to where that lies in the array."""
     key: list[Any] = []
     coords = split_path(entry[0].path, metadata)[1]

@@ -16,7 +16,7 @@ from shardwise.errors import MetadataError, ShardwiseError
 from shardwise.format.documents import V2_ARRAY_KEY, V3_KEY
 from shardwise.format.geometry import Shape
 from shardwise.format.metadata import ArrayMetadata, parse_array
-from shardwise.integrations.zarr.batches import Batch, Entry, split_path
+from shardwise.integrations.zarr.batches import Batch, ChunkRequest, split_path
 from shardwise.stores import open_store
 from shardwise.stores.base import Access
 from shardwise.stores.zarr_python import Place, native_place
@@ -45,7 +45,7 @@ class Bridge:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": (None, None)}  # Dask names an array by its pickle.
 
-    async def read(self, entries: list[Entry], out: Any, drop_axes: Shape) -> bool:
+    async def read(self, entries: list[ChunkRequest], out: Any, drop_axes: Shape) -> bool:
         """False, with nothing done, if this is for zarr-python."""
         can_read = (
             isinstance(out, np.ndarray)
@@ -64,7 +64,7 @@ class Bridge:
             await asyncio.to_thread(batch.read, stored, out)
         return True
 
-    async def write(self, entries: list[Entry], values: Any, drop_axes: Shape) -> bool:
+    async def write(self, entries: list[ChunkRequest], values: Any, drop_axes: Shape) -> bool:
         """False, with nothing done, if this is for zarr-python."""
         file, spec = entries[0][:2]
         pipeline = self._metadata.pipeline

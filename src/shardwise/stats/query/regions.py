@@ -22,7 +22,7 @@ from shardwise.stats.query.arguments import axis_numbers
 from shardwise.stats.query.scan import Step, piece_cells
 from shardwise.stats.reductions import Fields, Floats, Partial, Weights, summarise
 from shardwise.stats.runs import (
-    Part,
+    AxisPart,
     Piece,
     Region,
     Runs,
@@ -123,7 +123,7 @@ class _Members(NamedTuple):
 
     positions: Indices
     fractions: Floats
-    groups: Part
+    groups: AxisPart
 
 
 class RegionScan:

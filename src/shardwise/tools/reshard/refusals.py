@@ -65,13 +65,13 @@ def _check_writable(folder: str) -> None:
         raise ReadOnlyError(f"{folder} is read-only, and reshard changes it. {_INSTEAD}")
 
 
-class Tree(NamedTuple):
+class FileCounts(NamedTuple):
     files: int  # Without the nodes' metadata.
     metadata_files: int
     linking: set[str]  # The arrays with files that are links, and so free no room.
 
 
-def check_tree(root: LocalStore, nodes: Collection[str], arrays: Collection[str]) -> Tree:
+def check_tree(root: LocalStore, nodes: Collection[str], arrays: Collection[str]) -> FileCounts:
     """Every folder that changes must be ours, and no link may need a file that is deleted."""
     folders: list[str] = [""]
     links, files, metadata_files = [], 0, 0
@@ -101,7 +101,7 @@ def check_tree(root: LocalStore, nodes: Collection[str], arrays: Collection[str]
     run_all(check_link, links, root.concurrency)
     changing = [f"{root}/{key}" for key in folders if key in nodes or array_of(key) is not None]
     run_all(_check_writable, changing, root.concurrency)
-    return Tree(files, metadata_files, {a for a in map(array_of, links) if a is not None})
+    return FileCounts(files, metadata_files, {a for a in map(array_of, links) if a is not None})
 
 
 def _hops(path: str) -> Iterator[str]:
