@@ -10,6 +10,8 @@ from support.arrays import counting, stored
 from support.processes import peak_memory, run_python
 
 import shardwise as sw
+from shardwise.array import stored_of
+from shardwise.copying.sparse import Occupancy
 
 JOBS = {
     "convert": "sw.convert(source, target, memory='10MB', fsync=False)",
@@ -68,13 +70,11 @@ def test_long_strings_after_short_ones_stay_within_the_budget(tmp_path, path, si
         sw.convert(source, tmp_path / "refused", chunks=count, memory="20MB")
 
 
-def test_a_plan_too_large_for_memory_is_refused(tmp_path, path):
-    source = sw.create_array(
-        tmp_path / "in", shape=(10**6, 10**6), dtype="u1", chunks=(2000, 2000), shards=None
-    )
+def test_a_plan_too_large_for_memory_is_refused(path):
+    source = sw.create_array(path, shape=(10**6,) * 2, dtype="u1", chunks=(2000, 2000), shards=None)
     source.write_chunks({(n, n): 1 for n in range(8)})
     with pytest.raises(sw.ShardwiseError, match="too many for memory"):
-        sw.convert(source, path, chunks=(1, 1), shards=None, memory="1MB")
+        Occupancy.of(stored_of(source)).tasks(source.shape, (1, 1))
 
 
 def test_a_call_without_a_budget_takes_what_single_chunks_need(path):

@@ -91,5 +91,5 @@ def test_the_fuzzers_cases_without_the_sanitizer(tmp_path):
         import cases
         print(len(cases.fuzz(pathlib.Path(sys.argv[2]), 0, range(1000))))
     """
-    # Five kinds of damaged input are each both accepted and refused; valid input is accepted.
-    assert int(run_python(code, Path(__file__).parents[2] / "fuzz", tmp_path)) == 11
+    # Five kinds of damaged input are each both accepted and refused; two valid kinds are accepted.
+    assert int(run_python(code, Path(__file__).parents[2] / "fuzz", tmp_path)) == 12
