@@ -34,6 +34,19 @@ cdef extern from "Python.h":
     void PyGILState_Release(int) nogil
     void *PyErr_Occurred()
 
+cdef extern from *:
+    """
+    #ifdef __APPLE__
+    #include <pthread.h>
+    #define is_main_thread pthread_main_np
+    #else
+    #include <sys/syscall.h>
+    #include <unistd.h>
+    #define is_main_thread() (syscall(SYS_gettid) == getpid())
+    #endif
+    """
+    bint is_main_thread() nogil
+
 cdef enum:
     # A larger box is planned shard by shard, so that the plan stays small.
     MAX_BOX_PIECES = 1 << 16
@@ -159,6 +172,10 @@ cdef Py_buffer *bytes_of(memoryview view) except NULL:
 
 cdef int poll_signals() noexcept nogil:
     """Run Python's signal handlers, and leave what they raise for the caller to find."""
+    # No other thread runs handlers. One that asked for the GIL while Python exits would be ended
+    # on the spot, with the pool's threads still at work on its stack.
+    if not is_main_thread():
+        return 0
     cdef int state = PyGILState_Ensure()
     cdef int raised = check_signals()
     PyGILState_Release(state)

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <sys/uio.h>
 
@@ -20,10 +21,23 @@ static int by_place(const void *left, const void *right) {
     return (difference > 0) - (difference < 0);
 }
 
+/* A forked child may go on with a plan, and one that is half sorted can lack a chunk. */
+static pthread_rwlock_t sorting = PTHREAD_RWLOCK_INITIALIZER;
+
+static void before_fork(void) { pthread_rwlock_wrlock(&sorting); }
+static void in_parent(void) { pthread_rwlock_unlock(&sorting); }
+static void in_child(void) { pthread_rwlock_init(&sorting, NULL); }
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(before_fork, in_parent, in_child);
+}
+
 void sw_sort_chunks(sw_chunk *chunks, int64_t count) {
     for (int64_t n = 1; n < count; n++)
         if (by_place(&chunks[n - 1], &chunks[n]) > 0) {
+            pthread_rwlock_rdlock(&sorting);
             qsort(chunks, count, sizeof *chunks, by_place);
+            pthread_rwlock_unlock(&sorting);
             return;
         }
 }
