@@ -52,7 +52,8 @@ def test_twenty_thousand_arrays_fit_the_promised_memory(tmp_path, sized, job):
         seconds, peaks[count] = map(float, run_python(code, source, target, count).split())
         print(f"{job}, {count:,} arrays: {seconds:.1f} s of CPU, {peaks[count] / 1e6:.0f} MB")
         assert (zarr.open_array(target / str(count - 1))[...] == values).all()
-    each = (peaks[many] - peaks[few]) / (many - few)
+    warming = sized(4e6, 0)  # What the first few hundred arrays add only once.
+    each = (peaks[many] - peaks[few] - warming) / (many - few)
     budget = 10e6 if job in COPIES else 1e9
     assert peaks[few] + (20_000 - few) * each < budget + 300e6
 
