@@ -33,7 +33,9 @@ def split_path(path: str, metadata: ArrayMetadata) -> tuple[str, list[int]]:
 
 
 class Batch:
-    def __init__(self, entries: list[ChunkRequest], drop_axes: Shape, metadata: ArrayMetadata) -> None:
+    def __init__(
+        self, entries: list[ChunkRequest], drop_axes: Shape, metadata: ArrayMetadata
+    ) -> None:
         self._drop_axes, self._places = drop_axes, [entry[3] for entry in entries]
         self._keys = [_array_key(entry, metadata) for entry in entries]
         self._are_boxes = bool(self._keys[0]) and all(
