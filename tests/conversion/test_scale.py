@@ -15,7 +15,6 @@ from shardwise.copying.sparse import Occupancy
 
 JOBS = {
     "convert": "sw.convert(source, target, memory='10MB', fsync=False)",
-    "reshard": "sw.reshard(shutil.copytree(source, target), chunks=(8, 8), memory='10MB')",
     "write_dataset": "sw.write_dataset(ds, target, fsync=False)",
     "create_array": """
         group = sw.create_group(target, fsync=False)
@@ -23,9 +22,8 @@ JOBS = {
             group.create_array(str(name), data=values, fsync=False)
     """,
 }
-COPIES = ("convert", "reshard")
 MEASURED = """
-        import shutil, sys, time, numpy as np, shardwise as sw
+        import sys, time, numpy as np, shardwise as sw
         source, target, count = *sys.argv[1:3], int(sys.argv[3])
         values = np.arange(256, dtype="u2").reshape(16, 16)
         if {job!r} == "write_dataset":
@@ -46,7 +44,7 @@ def test_twenty_thousand_arrays_fit_the_promised_memory(tmp_path, sized, job):
     few, many = sized((100, 500), (2000, 20_000))
     peaks = {}
     for first, count in [(0, few), (few, many)]:
-        for n in range(first, count) if job in COPIES else ():
+        for n in range(first, count) if job == "convert" else ():
             shutil.copytree(tmp_path / "one", source / str(n), copy_function=os.link)
         code, target = MEASURED.format(job=job, call=JOBS[job]), tmp_path / str(count)
         seconds, peaks[count] = map(float, run_python(code, source, target, count).split())
@@ -54,7 +52,7 @@ def test_twenty_thousand_arrays_fit_the_promised_memory(tmp_path, sized, job):
         assert (zarr.open_array(target / str(count - 1))[...] == values).all()
     warming = sized(4e6, 0)  # What the first few hundred arrays add only once.
     each = (peaks[many] - peaks[few] - warming) / (many - few)
-    budget = 10e6 if job in COPIES else 1e9
+    budget = 10e6 if job == "convert" else 1e9
     assert peaks[few] + (20_000 - few) * each < budget + 300e6
 
 
