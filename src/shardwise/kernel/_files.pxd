@@ -1,3 +1,4 @@
+cimport cython
 from libc.stdint cimport int64_t
 
 cdef extern from "c/latency.h" nogil:
@@ -8,5 +9,6 @@ cdef extern from "c/latency.h" nogil:
     void sw_assume_slow(sw_latency *)
     bint sw_note_call(sw_latency *, int64_t start, int64_t nbytes)
 
+@cython.final
 cdef class Latency:
     cdef sw_latency seen

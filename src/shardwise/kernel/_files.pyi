@@ -1,6 +1,9 @@
+from typing import final
+
 import numpy as np
 from numpy.typing import NDArray
 
+@final
 class Descriptor:
     """Closes `fd` with its last user. A `__del__` in Python would swallow a Ctrl-C."""
 
@@ -8,6 +11,7 @@ class Descriptor:
     @property
     def fd(self) -> int: ...
 
+@final
 class Latency:
     """Whether calls to a file system wait, judged by the latest of them."""
 

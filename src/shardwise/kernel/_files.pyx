@@ -1,9 +1,10 @@
-# cython: language_level=3, boundscheck=False, wraparound=False
+# cython: language_level=3, boundscheck=False, wraparound=False, auto_pickle=False
 """What Python cannot do well with files: close them quietly, time calls, and make several at once.
 
 Python gives up the GIL for each call. Among dozens of threads, that costs more than the call.
 """
 
+cimport cython
 from libc.errno cimport EINTR, errno
 from libc.stdint cimport int64_t
 from libc.string cimport strlen
@@ -32,6 +33,7 @@ cdef enum:
     ABSENT = -1
 
 
+@cython.final
 cdef class Descriptor:
     cdef readonly int fd
 
@@ -46,6 +48,7 @@ cdef class Descriptor:
             close(self.fd)
 
 
+@cython.final
 cdef class Latency:
     def __init__(self, bint is_slow=False):
         if is_slow:

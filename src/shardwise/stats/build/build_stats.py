@@ -28,7 +28,7 @@ from shardwise.stats.build.sum_shards import ShardSums, Visits
 from shardwise.stats.build.task_size import allowance
 from shardwise.stats.coordinates import weights_for
 from shardwise.stats.format.manifest import KEY, Manifest, parse_manifest
-from shardwise.stats.format.shard_versions import UNKNOWN, current_versions
+from shardwise.stats.format.shard_versions import UNKNOWN, Digests, current_versions
 from shardwise.stats.format.stats_group import SUFFIX, StatsGroup, beside, writable, write_all
 from shardwise.stats.query.snapshot import TreeSnapshot, renewed
 from shardwise.stats.query.stats import Stats
@@ -192,16 +192,23 @@ def _build(
         tile = tuple(journal.notes.setdefault("tile", manifest.tile))
         journal.save()
         group = StatsGroup(target.work, replace(manifest, tile=tile, revision=uuid.uuid4().hex))
-        group.write_weights(factors)
-        sums, every = ShardSums(data, group, tile, job.memory), np.ones(versions.shape, bool)
-        hashes = sums.compute(Visits(every, every, np.full_like(versions, UNKNOWN)), job, journal)
-        for over in manifest.sets:
-            fill_nodes(sums, every, over, [whole_box(manifest.shape)], job, journal)
-        # Of a shard that changed meanwhile, the hash and the sums may be of different versions.
-        changed = versions != current_versions(data)
-        write_all(group.versions, np.where(changed, UNKNOWN, versions))
-        write_all(group.hashes, np.where(changed, UNKNOWN, hashes))
+        # Publishing deletes the scratch arrays, so a run that is killed then must not need them.
+        if not journal.notes.get("is filled"):
+            group.write_weights(factors)
+            _fill(ShardSums(data, group, tile, job.memory), versions, job, journal)
+            journal.notes = journal.notes | {"is filled": True}
         if manifest.zep5:
             write.write_accumulations(data, group, job.memory)
         target.publish(group.documents())
     return group.manifest.document()
+
+
+def _fill(sums: ShardSums, versions: Digests, job: Job, journal: Journal) -> None:
+    group, every = sums.group, np.ones(versions.shape, bool)
+    hashes = sums.compute(Visits(every, every, np.full_like(versions, UNKNOWN)), job, journal)
+    for over in group.manifest.sets:
+        fill_nodes(sums, every, over, [whole_box(group.manifest.shape)], job, journal)
+    # Of a shard that changed meanwhile, the hash and the sums may be of different versions.
+    changed = versions != current_versions(sums.data)
+    write_all(group.versions, np.where(changed, UNKNOWN, versions))
+    write_all(group.hashes, np.where(changed, UNKNOWN, hashes))
