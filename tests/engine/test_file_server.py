@@ -121,6 +121,7 @@ def test_signals_and_forks_in_the_middle_of_a_read(path):
         threading.Thread(target=once_under_way).start()
         return array[...]
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
     with pytest.raises(KeyboardInterrupt):
         read_with(lambda: signal.pthread_kill(main, signal.SIGINT))
     assert server.bytes_read < nbytes

@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import dask
 import numpy as np
 import pytest
 from support.jobs import JOBS, VALUES, Scene, Stopped, before_writes
@@ -35,8 +36,10 @@ def scene(job, place, request, tmp_path):
     s3 = request.getfixturevalue("s3") if place == "s3" else None
     client = request.getfixturevalue("client") if place == "cluster" else None
     scene = Scene(s3.url if s3 else str(tmp_path), s3, client).create()
-    job.prepare(scene)
-    return scene
+    # Rivals set and restore Dask's scheduler out of turn, and would leave it to later tests.
+    with dask.config.set(scheduler="threads"):
+        job.prepare(scene)
+        yield scene
 
 
 def run_and_fail(job, scene, monkeypatch, **arguments):

@@ -17,6 +17,7 @@ from shardwise.format.axes import Axis
 from shardwise.format.documents import Document
 from shardwise.format.geometry import whole_box
 from shardwise.group import Group, store_of
+from shardwise.jobs.journal import Journal
 from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
 from shardwise.jobs.target import Target, check_apart

@@ -84,7 +84,9 @@ class _Tree:
         if "" not in self.documents.keys() | self.unusable:
             read_node(root)
         if groups and not root.can_list:
-            report.notes.append(Finding("", "only the members that metadata names were looked for"))
+            report._notes.append(
+                Finding("", "only the members that metadata names were looked for")
+            )
         self._paths = sorted(self.documents)
         for stale in map_all(lambda g: list(self._stale_entries(g)), groups, root.concurrency):
             report.damaged += stale
@@ -97,7 +99,7 @@ class _Tree:
         elif fault.flaw in (Flaw.UNFINISHED, Flaw.REPLACEMENT, Flaw.NO_METADATA):
             report.damaged.append(finding)
         elif fault.flaw is not Flaw.STRAY_NAME:
-            report.notes.append(finding)
+            report._notes.append(finding)
         elif temporary := next(filter(is_temporary, steps_to(fault.path)), None):
             report.leftovers.append(temporary)
         else:

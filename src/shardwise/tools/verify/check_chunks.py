@@ -76,7 +76,7 @@ def _stored_shards(
         # Some writers leave chunks behind when an array shrinks. Others have no such excuse.
         form = stored.metadata.shard_key(0) if stored.geometry.shard_count else None
         misnamed = [key for key in unread if form and re.sub(r"\d+", "0", key) != form]
-        keys, findings = (misnamed, report.unchecked) if misnamed else (unread, report.notes)
+        keys, findings = (misnamed, report.unchecked) if misnamed else (unread, report._notes)
         reason = f"its metadata has no place for {len(keys):,} of its chunks, such as {keys[0]!r}"
         findings.append(Finding(path, reason))
     return listing.shards

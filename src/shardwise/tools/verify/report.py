@@ -32,7 +32,7 @@ class Report:
     unchecked: list[Finding] = field(default_factory=list)
     leftovers: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # Levels of the source that were replaced.
-    notes: list[Finding] = field(default_factory=list)  # Oddities that are no damage.
+    _notes: list[Finding] = field(default_factory=list)  # Oddities that are no damage.
     arrays: int = 0
     shards: int = 0
     chunks: int = 0
@@ -51,7 +51,7 @@ class Report:
             *(f"Damaged: {finding}" for finding in self.damaged),
             *(f"Different: {finding}" for finding in self.different),
             *(f"Not checked: {finding}" for finding in self.unchecked),
-            *(f"Note: {finding}" for finding in self.notes),
+            *(f"Note: {finding}" for finding in self._notes),
             *(f"Leftover temporary file: {path}" for path in self.leftovers),
             f"Checked {counted(self.chunks, 'chunk')} in {counted(self.shards, 'file')} "
             f"of {counted(self.arrays, 'array')}.",
@@ -79,4 +79,4 @@ def sort_findings(report: Report) -> None:
     report.damaged = natsorted(report.damaged, lambda found: (found.path, found.chunk or ()))
     report.unchecked = natsorted(report.unchecked, lambda found: found.path)
     report.leftovers = natsorted(set(report.leftovers))
-    report.notes = natsorted(report.notes, lambda found: found.path)
+    report._notes = natsorted(report._notes, lambda found: found.path)
