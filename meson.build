@@ -65,6 +65,6 @@ install_subdir(
   'src/shardwise',
   install_dir: py.get_install_dir(),
   install_tag: 'python-runtime',
-  exclude_directories: ['kernel/c'],
+  exclude_directories: ['kernel/c', 'kernel/chunks'],
   exclude_files: ['kernel/_c.pxd', 'kernel/_chunks.pyx', 'kernel/_files.pxd', 'kernel/_files.pyx', 'kernel/_reduce.pyx'],
 )
