@@ -223,17 +223,30 @@ def test_bytes_never_move_and_other_writers_lose_nothing(place, path, request, m
     assert not hidden_files(path)
 
 
+@pytest.mark.parametrize("patience", [0, 200, 1 << 20])
+def test_the_hidden_file_catches_up_from_disk_and_memory(path, monkeypatch, patience):
+    """The system may also write only a part of what it is given."""
+    monkeypatch.setattr("shardwise.streams.growing_level._PATIENCE_BYTES", patience)
+    monkeypatch.setattr(os, "writev", lambda fd, parts: os.write(fd, b"".join(parts)[:150]))
+    values = noise(15, 6, 8)
+    with sw.ImageStream(path, shards={"t": 16}, **MOVIE) as stream:
+        for count in (2, 1, 4, 1, 2, 5):
+            stream.append(values[stream.frames :][:count])
+            stream.flush()
+            assert_array_equal(by_tensorstore(path / "0"), values[: stream.frames])
+
+
 def test_a_full_disk_raises_and_keeps_what_was_flushed(path, monkeypatch):
-    def write_some(fd, data):
-        write(fd, data[:5])
+    def write_some(fd, parts):
+        os.write(fd, parts[0][:5])
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    values, write = noise(5, 6, 8), os.write
+    values = noise(5, 6, 8)
     stream = sw.ImageStream(path, **MOVIE)
     stream.append(values[:2])
     stream.flush()
     with monkeypatch.context() as patch:
-        patch.setattr(os, "write", write_some)
+        patch.setattr(os, "writev", write_some)
         stream.append(values[2])
         for call in (stream.flush, lambda: stream.append(values[3]), stream.close):
             with pytest.raises(sw.ShardwiseError, match="No space left"):

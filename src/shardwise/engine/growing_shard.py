@@ -16,7 +16,7 @@ from shardwise.errors import StoreError
 from shardwise.format.shard_index import ABSENT, empty_index
 from shardwise.kernel import crc32c
 from shardwise.stores.base import ANY_VERSION, Entry, Part
-from shardwise.stores.local.files import File, FileRange
+from shardwise.stores.local.files import File, FileRange, part_length
 from shardwise.stores.local.store import LocalStore
 from shardwise.stores.strays import TEMPORARY_SUFFIX
 
@@ -37,7 +37,8 @@ class GrowingShard:
         self._waiting: list[Part] = []
         self._waiting_nbytes = 0
         self._size = 0  # Of the log, with what is waiting.
-        self._lag = slice(0, 0)  # The bytes that the hidden file lacks of the linked one.
+        # The hidden file lacks these bytes of the linked one, and then those that are at hand.
+        self._lag, self._lag_at_hand = slice(0, 0), list[Part]()
         self._published: Entry | None = None
         self._links = folder is stored.store
 
@@ -66,11 +67,14 @@ class GrowingShard:
             index = layout.encode(self._index, crc32c)
             self._waiting.append(index)
             self._size += len(index)
+            latest = self._waiting
             self._write()
             self._links = self._links and self._folder.link(self._hidden, self._key)
             if self._links:
                 self._hidden, self._linked = self._linked, self._hidden
-                self._lag = slice(self._published.size if self._published else 0, self._size)
+                start = self._published.size if self._published else 0
+                self._lag = slice(start, self._size - sum(map(part_length, latest)))
+                self._lag_at_hand = latest
             else:
                 commit([FileRange(self._open(self._hidden), 0, self._size)], ANY_VERSION)
             self._published = store.stat(self._key)
@@ -83,9 +87,10 @@ class GrowingShard:
 
     def _write(self) -> None:
         start, stop = self._lag.start, self._lag.stop
-        missed = [FileRange(self._open(self._linked), start, stop - start)] if stop else []
-        self._folder.append(self._hidden, [*missed, *self._waiting])
-        self._waiting, self._waiting_nbytes, self._lag = [], 0, slice(0, 0)
+        missed = [FileRange(self._open(self._linked), start, stop - start)] if stop > start else []
+        self._folder.append(self._hidden, [*missed, *self._lag_at_hand, *self._waiting])
+        self._lag, self._lag_at_hand = slice(0, 0), []
+        self._waiting, self._waiting_nbytes = [], 0
 
     def _start_from_stored(self) -> None:
         """Begin a new log with the stored shard, and add the chunks that were never published."""

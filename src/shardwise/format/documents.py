@@ -30,6 +30,8 @@ def parse_document(data: bytes, where: str) -> Document:
         raise MetadataError(f"{where} is not valid JSON: {error}") from error
     if not isinstance(document, dict):
         raise MetadataError(f"{where} holds a {type(document).__name__}, not a JSON object.")
+    if data.count(b"{") + data.count(b"[") < MAX_METADATA_DEPTH:
+        return document
     level: list[Any] = [document]
     for _ in range(MAX_METADATA_DEPTH):
         children = (item.values() if isinstance(item, dict) else item for item in level)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -192,6 +193,10 @@ class GrowingLevel:
 
 
 def _free(files: list[File | None], shards: list[GrowingShard]) -> None:
+    # A File keeps the GIL while it closes, so the last descriptor is one of our own.
+    copies = [os.dup(file.fd) for file in files if file]
     files.clear()
+    for copy in copies:
+        os.close(copy)
     for shard in shards:
         shard.discard()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from shardwise.kernel._files import Descriptor
 
 _PIECE_BYTES, _JOINED_BYTES, _GATHERED_BYTES = 8 << 20, 512 << 10, 1 << 20
+_MAX_VECTORS = 1024
 _CANNOT_COPY = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 
 
@@ -129,6 +130,28 @@ def write_part(fd: int, part: bytes | memoryview | FileRange) -> None:
     rest = memoryview(part)
     while rest:
         rest = rest[os.write(fd, rest) :]
+
+
+def write_parts(fd: int, parts: Iterable[bytes | memoryview | FileRange]) -> None:
+    """Neighbours in a list go in one call, for which the system takes larger, cheaper pages."""
+    waiting: list[bytes | memoryview] = []
+    for part in parts:
+        if isinstance(parts, list) and not isinstance(part, FileRange):
+            waiting.append(part)
+        else:
+            _write_together(fd, waiting)
+            write_part(fd, part)
+    _write_together(fd, waiting)
+
+
+def _write_together(fd: int, parts: list[bytes | memoryview]) -> None:
+    while parts:
+        written = os.writev(fd, some := parts[:_MAX_VECTORS])
+        del parts[:_MAX_VECTORS]
+        for part in some:
+            if written < len(part):
+                write_part(fd, memoryview(part)[written:])
+            written = max(0, written - len(part))
 
 
 def _copy_directly(fd: int, part: FileRange) -> FileRange:

@@ -32,6 +32,7 @@ from shardwise.stores.local.files import (
     reserve,
     reserve_bytes,
     write_part,
+    write_parts,
 )
 from shardwise.stores.local.folders import empty_folder, files_below
 from shardwise.stores.local.locks import locked
@@ -283,8 +284,7 @@ class LocalStore(Store):
                 end = os.lseek(fd, 0, os.SEEK_END)  # `copy_file_range` refuses O_APPEND.
                 if self._mount.gains_by_reserving and isinstance(parts, Sequence):
                     reserve_bytes(fd, end, sum(map(part_length, parts)))
-                for part in parts:
-                    write_part(fd, part)
+                write_parts(fd, parts)
             finally:
                 os.close(fd)
 
