@@ -1,5 +1,7 @@
 """Open what exists. Opening never creates."""
 
+from __future__ import annotations
+
 from typing import Any, Literal
 
 from shardwise.array import Array
@@ -73,7 +75,10 @@ def open_array(
     """
     node = open(source, mode, storage_options=storage_options, fsync=fsync, locking=locking)
     if isinstance(node, Group):
-        raise ArgumentError(f"{store_of(node)} is a group, not an array. Name an array in it.")
+        raise ArgumentError(
+            f"{store_of(node)} is a group, not an array. Name an array in it; "
+            "`shardwise info` lists them."
+        )
     return node
 
 

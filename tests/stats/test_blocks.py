@@ -258,3 +258,12 @@ def test_twenty_years_of_half_hourly_grids(path, sized):
     assert min(box_savings(stats, 1)) >= 60
     stats, _ = planned(array, over, weights, block={"lat": "1deg", "lon": "1deg"})
     assert min(box_savings(stats, 10)) >= 1800
+
+
+def test_a_dataset_of_short_variables_gets_one_warning(path):
+    group = sw.create_group(path)
+    for name in "abc":
+        group.create_array(name, data=np.ones((4, 8), "f4"), dimension_names=("time", "x"))
+    with pytest.warns(UserWarning, match="coarsest .* and 2 more") as caught:
+        sw.build_stats(group, over="time")
+    assert len(caught) == 1

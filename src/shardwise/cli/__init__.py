@@ -3,10 +3,11 @@
 import importlib
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
-from shardwise.cli.output import complain
+from shardwise.cli.output import complain, say
 from shardwise.errors import ArgumentError, ShardwiseError
 
 # Each has a module whose `command` is a function, or a `typer.Typer` of several.
@@ -24,6 +25,22 @@ _COMMANDS = (
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        say(f"shardwise {version('shardwise')}")
+        raise typer.Exit
+
+
+def _own_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def build_app() -> typer.Typer:
     app = typer.Typer(
         help="Very large arrays in sharded Zarr v3.",
@@ -33,7 +50,7 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.callback()(lambda: None)
+    app.callback()(_own_options)
     for name in _COMMANDS:
         command = importlib.import_module(f"{__name__}.{name}").command
         if isinstance(command, typer.Typer):

@@ -32,7 +32,10 @@ def command(
         "shardwise-demo.png"
     ),
 ) -> None:
-    """Shard an image in a temporary folder, and time random crops beside zarr-python."""
+    """Time random crops of an image beside zarr-python.
+
+    The image is sharded in a temporary folder.
+    """
     import zarr
 
     from shardwise import convert, create_array, open_array

@@ -27,7 +27,10 @@ def command(
     source_options: SourceOptions = None,
     target_options: TargetOptions = None,
 ) -> None:
-    """Write an image as OME-TIFF, or any dataset as Zarr v2 with OME-Zarr 0.4."""
+    """Write an image as OME-TIFF, or any dataset as Zarr v2.
+
+    In Zarr v2, images get OME-Zarr 0.4.
+    """
     sw.export(
         sw.open_source(source, storage_options=parse_storage_options(source_options)),
         target,

@@ -11,7 +11,15 @@ import typer
 from natsort import natsorted
 from rich.tree import Tree
 
-from shardwise.cli.options import SourceOptions, parse_storage_options
+from shardwise.cli.options import (
+    AxesOption,
+    ChannelsOption,
+    PatternOption,
+    ScaleOption,
+    SourceOptions,
+    parse_meaning,
+    parse_storage_options,
+)
 from shardwise.cli.output import say, show
 from shardwise.copying.dataset import Dataset
 from shardwise.errors import NotFoundError, ShardwiseError
@@ -31,16 +39,21 @@ def command(
         str, typer.Argument(metavar="PATH", help="Zarr, or anything else that convert takes.")
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    axes: AxesOption = None,
+    scale: ScaleOption = None,
+    channels: ChannelsOption = None,
+    pattern: PatternOption = None,
     source_options: SourceOptions = None,
 ) -> None:
     """Show what a source holds. For Zarr, also its layout, files and size, and what is wrong."""
     options = parse_storage_options(source_options)
+    meaning = parse_meaning(axes, scale, channels, pattern)
     root = None
-    if not is_files(path):
+    if not (meaning or is_files(path)):
         with suppress(NotFoundError):  # A URL may hold files that are not Zarr.
             root = survey(open_store(path, Access(), options))
     if root is None:
-        dataset = open_dataset(path, options)
+        dataset = open_dataset(path, options, **meaning)
         facts = json.dumps(to_json(_source_facts(dataset)), indent=2)
         say(facts if as_json else f"{path}\n{describe_source(dataset)}")
         return

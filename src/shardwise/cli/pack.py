@@ -16,7 +16,7 @@ def command(
     source_options: SourceOptions = None,
     target_options: TargetOptions = None,
 ) -> None:
-    """Copy an array or a group into one archive that can be read in place."""
+    """Copy Zarr into one ZIP file that can be read in place."""
     sw.pack(
         sw.open(source, storage_options=parse_storage_options(source_options)),
         target,

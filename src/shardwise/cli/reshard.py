@@ -29,7 +29,10 @@ def command(
     dry_run: options.DryRun = False,
     yes: Annotated[bool, typer.Option("--yes", help="Begin without asking.")] = False,
 ) -> None:
-    """Turn a dataset into sharded Zarr v3 where it lies, or finish an interrupted run."""
+    """Turn a dataset into sharded Zarr v3 where it lies.
+
+    After an interruption, the same command finishes the run.
+    """
     from humanfriendly import format_timespan
 
     from shardwise.jobs.runner import Job

@@ -33,7 +33,8 @@ def command(
 ) -> None:
     """Decode every index and chunk, and list what is damaged.
 
-    With --against, PATH is the target and SRC the source. Without, either kind of option is PATH's.
+    With --against, it also compares every value with the source. Repeat the --axes and --pattern
+    that convert had. --source-option is then for SRC, and --target-option for PATH.
     """
     of_source, of_path = map(parse_storage_options, (source_options, target_options))
     original = None

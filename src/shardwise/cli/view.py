@@ -26,7 +26,10 @@ def command(
     no_browser: Annotated[bool, typer.Option("--no-browser", help="Only print the URLs.")] = False,
     source_options: SourceOptions = None,
 ) -> None:
-    """Show a dataset in the browser, and serve it to other viewers, until Ctrl-C."""
+    """Show a dataset in the browser, and serve it to other viewers.
+
+    It serves until you press Ctrl-C.
+    """
     options = parse_storage_options(source_options)
     server = sw.serve(path, host=host, port=port, token=token, storage_options=options)
     with server, suppress(KeyboardInterrupt):

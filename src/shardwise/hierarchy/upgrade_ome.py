@@ -32,7 +32,8 @@ def upgraded(dataset: Dataset) -> Dataset:
         models[path] = own if ome.multiscales_of(own) or not ome.has_keys(above) else above
     for note, paths in upgrade.notes.items():
         more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
-        warnings.warn(f"{join(str(dataset.places[0]), min(paths))}{more}: {note}.", stacklevel=2)
+        where = join(str(dataset.places[0]), min(paths))
+        warnings.warn(f"{where}{more}, mended on reading: {note}.", stacklevel=2)
     return replace(dataset, arrays=upgrade.arrays, groups=groups)
 
 

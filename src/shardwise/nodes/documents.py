@@ -7,6 +7,7 @@ groups above.
 import contextvars
 import errno
 import functools
+import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -37,6 +38,7 @@ from shardwise.nodes.consolidated import (
     without,
 )
 from shardwise.stores.base import Commit, Store, Version
+from shardwise.stores.local.store import LocalStore
 from shardwise.stores.strays import is_stray
 from shardwise.threads import map_all
 
@@ -112,7 +114,16 @@ def read_node(store: Store) -> Document:
         return document
     if is_unfinished(store):
         raise unfinished_error(store)
+    check_not_a_file(store)
     raise NotFoundError(f"There is no Zarr array or group at {store}: it has no {V3_KEY}.")
+
+
+def check_not_a_file(store: Store) -> None:
+    if isinstance(store, LocalStore) and os.path.isfile(store.root):
+        raise NotFoundError(
+            f"There is no Zarr array or group at {store}: it is a file. "
+            "`shardwise convert` makes Zarr of TIFF, netCDF and other formats."
+        )
 
 
 def is_unfinished(store: Store) -> bool:

@@ -53,7 +53,7 @@ def build(
     source_options: options.SourceOptions = None,
     target_options: options.TargetOptions = None,
 ) -> None:
-    """Sum the blocks of an array, or of each variable of a dataset, in one pass."""
+    """Sum the blocks of an array or a whole dataset, in one pass."""
     from shardwise.cli.stats import arguments
     from shardwise.stats.build.build_stats import variables_over
 
@@ -153,7 +153,7 @@ def query(
     source_options: options.SourceOptions = None,
     target_options: options.TargetOptions = None,
 ) -> None:
-    """Print a statistic, or save it as a table, a netCDF file or a picture."""
+    """Print a statistic, or save it as CSV, netCDF or a picture."""
     with needs_extra("xarray"):
         from shardwise.cli.stats import coordinates, results
     from shardwise.cli.stats.arguments import named_weights

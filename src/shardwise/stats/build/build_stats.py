@@ -1,5 +1,7 @@
 """Build an array's statistics in one pass over it."""
 
+from __future__ import annotations
+
 import functools
 import uuid
 import warnings
@@ -37,7 +39,7 @@ from shardwise.stats.reductions import Weights
 from shardwise.stats.zep5 import write
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store
-from shardwise.text import Size, parse_size
+from shardwise.text import Size, first_of, parse_size
 
 
 def build_stats(
@@ -97,6 +99,7 @@ def build_stats(
     arrays = variables_over(node, over) if isinstance(node, Group) else {"": node}
 
     builds = {}  # Every array's arguments are checked before any is built.
+    too_large: list[tuple[float, str]] = []
     for name, member in arrays.items():
         data = renewed(stored_of(member))
         if place is None:
@@ -116,11 +119,14 @@ def build_stats(
         )
         builds[name] = _prepare(data, store, manifest, factors, job, is_member=bool(name))
         if share > overhead:
-            warnings.warn(
-                f"Even the coarsest useful blocks take {share:.1%} of the size of {data.store}, "
-                f"more than the overhead of {100 * overhead:g}%. They are used.",
-                stacklevel=2,
-            )
+            too_large.append((share, str(data.store)))
+    if too_large:
+        shares, places = zip(*sorted(too_large, reverse=True), strict=True)
+        warnings.warn(
+            f"Even the coarsest useful blocks take up to {shares[0]:.1%} of the size of "
+            f"{first_of(places)}, more than the overhead of {100 * overhead:g}%. They are used.",
+            stacklevel=2,
+        )
     with renewing_once():
         built = {name: Stats(build(), check=True) for name, build in builds.items()}
     return built if isinstance(node, Group) else built[""]

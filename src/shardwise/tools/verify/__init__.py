@@ -1,5 +1,7 @@
 """Check that stored data is whole, and that it equals its source."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from posixpath import dirname, join
 from typing import Any
@@ -13,7 +15,7 @@ from shardwise.format.metadata import parse_array
 from shardwise.format.ome import multiscales_of, read_image
 from shardwise.group import Group, store_of
 from shardwise.nodes.consolidated import below, steps_to
-from shardwise.nodes.documents import find_node, read_catalog, read_node
+from shardwise.nodes.documents import check_not_a_file, find_node, read_catalog, read_node
 from shardwise.nodes.walk import Fault, Flaw, LooseFile, Node, walk
 from shardwise.sources import open_dataset
 from shardwise.sources.recalibrate import with_ome_axes
@@ -68,6 +70,7 @@ class _Tree:
         self.documents: dict[str, Document] = {}
         self.arrays: dict[str, StoredArray] = {}
         self.unusable: set[str] = set()
+        check_not_a_file(root)
         groups = []
         for found in walk(root):
             if isinstance(found, Fault):
