@@ -41,3 +41,10 @@ def test_a_public_call_explains_each_parameter_and_has_an_example(call):
     if not (inspect.isclass(call) and issubclass(call, NOT_CALLED)):
         explained = re.findall(r"^    \**(\w+):", text.partition("Args:")[2], re.MULTILINE)
         assert explained == [name for name in inspect.signature(call).parameters if name != "self"]
+
+
+@pytest.mark.parametrize("call", list(calls()))
+def test_help_shows_types_by_their_short_names(call):
+    """Its module needs `from __future__ import annotations`, or each alias is spelled out."""
+    if call is not sw.CodecPipeline and not (inspect.isclass(call) and issubclass(call, Exception)):
+        assert not re.search(r"collections\.abc|numpy\._|Union\[", str(inspect.signature(call)))

@@ -1,4 +1,9 @@
-"""Fast, safe reading and writing of very large arrays in sharded Zarr v3."""
+"""Fast, safe reading and writing of very large arrays in sharded Zarr v3.
+
+Start with `open` or `create_array`, or with `convert` for a file of another format. `CropLoader`
+reads crops for training, `map_tiles` and `segment` process an image in tiles, `ImageStream` stores
+a camera's frames, and `build_stats` makes means quick. `help()` of each has an example.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,5 +1,7 @@
 """The array that users hold."""
 
+from __future__ import annotations
+
 import math
 import warnings
 from collections import Counter
@@ -108,12 +110,12 @@ class Array:
         return self._attrs
 
     @property
-    def oindex(self) -> "Indexer":
+    def oindex(self) -> Indexer:
         """Outer indexing: each list selects along its own axis."""
         return Indexer(self, "outer")
 
     @property
-    def vindex(self) -> "Indexer":
+    def vindex(self) -> Indexer:
         """Point indexing: lists broadcast together, and their dimensions come first."""
         return Indexer(self, "points")
 

@@ -1,5 +1,7 @@
 """New arrays."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any

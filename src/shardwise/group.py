@@ -1,5 +1,7 @@
 """Groups: named arrays and groups, with attributes."""
 
+from __future__ import annotations
+
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Any
 
@@ -59,7 +61,7 @@ class Group(Mapping[str, "Array | Group"]):
         """A dict of JSON values. Each change is stored at once."""
         return self._attrs
 
-    def __getitem__(self, name: str) -> "Array | Group":
+    def __getitem__(self, name: str) -> Array | Group:
         path = _member_path(name)
         if (document := self._find(path)) is None:
             raise MemberNotFoundError(f"The group {self._store} has no member {name!r}.")
@@ -73,7 +75,7 @@ class Group(Mapping[str, "Array | Group"]):
             return (node.path for node in walk_members(self._store, deep=False))
         return (path for path in self._paths if "/" not in path)
 
-    def items(self) -> ItemsView[str, "Array | Group"]:
+    def items(self) -> ItemsView[str, Array | Group]:
         """Open all members at once, with their names. On a server that saves time.
 
         Examples:
@@ -84,7 +86,7 @@ class Group(Mapping[str, "Array | Group"]):
         """
         return self._members().items()
 
-    def values(self) -> ValuesView["Array | Group"]:
+    def values(self) -> ValuesView[Array | Group]:
         """Open all members at once, without their names. On a server that saves time.
 
         Examples:
@@ -119,7 +121,7 @@ class Group(Mapping[str, "Array | Group"]):
         """
         return create_array(self._new_member(name), **arguments)
 
-    def create_group(self, name: str, **arguments: Any) -> "Group":
+    def create_group(self, name: str, **arguments: Any) -> Group:
         """Create a group in this group, and any groups on the way to it.
 
         Args:
@@ -142,7 +144,7 @@ class Group(Mapping[str, "Array | Group"]):
     def _paths(self) -> list[str]:
         return sorted(self._catalog or ())
 
-    def _members(self) -> dict[str, "Array | Group"]:
+    def _members(self) -> dict[str, Array | Group]:
         """All at once, since each that is opened by itself waits for the store."""
         if self._catalog is None:
             nodes = walk_members(self._store, deep=False)

@@ -1,5 +1,7 @@
 """Batches of random crops, to train on."""
 
+from __future__ import annotations
+
 import copy
 import functools
 import itertools
@@ -87,7 +89,7 @@ class CropLoader:
         pool = open_pool(arrays, shape, labels, pad)
         self._draw_from(pool, Foreground(pool, shares) if shares else None)
 
-    def split(self, share: float, axis: Axis | None = None) -> tuple["CropLoader", "CropLoader"]:
+    def split(self, share: float, axis: Axis | None = None) -> tuple[CropLoader, CropLoader]:
         """Make a loader for training and one for validation, which share no cell.
 
         Args:

@@ -1,5 +1,7 @@
 """Stored arrays as Dask arrays."""
 
+from __future__ import annotations
+
 import uuid
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
     import dask.array
 
 
-def to_dask(array: Any, *, storage_options: StorageOptions = None) -> "dask.array.Array":
+def to_dask(array: Any, *, storage_options: StorageOptions = None) -> dask.array.Array:
     """Make a lazy Dask array whose blocks follow the layout, up to Dask's `array.chunk-size`.
 
     A block is whole shards, or whole chunks of one shard if a shard is larger than that.

@@ -1,5 +1,7 @@
 """A layout together with its reasons."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 

@@ -1,5 +1,7 @@
 """Add coarser levels to images where they lie."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,5 +1,7 @@
 """The resolution levels of an image or a plate."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from shardwise.array import Array

@@ -1,5 +1,7 @@
 """Open whatever can be converted, as the nodes that it will become."""
 
+from __future__ import annotations
+
 import os
 import re
 import warnings

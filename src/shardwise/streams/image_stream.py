@@ -1,5 +1,7 @@
 """Write an OME-Zarr image frame by frame, while others read it."""
 
+from __future__ import annotations
+
 import atexit
 import functools
 import math

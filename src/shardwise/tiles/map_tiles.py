@@ -1,5 +1,7 @@
 """Run a function over images that are larger than memory, tile by tile."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import uuid

@@ -1,5 +1,7 @@
 """Where overlapping tiles lie. Tiles form a grid, so each axis is worked out on its own."""
 
+from __future__ import annotations
+
 import copy
 import functools
 import math
@@ -289,7 +291,7 @@ class Tiling(Sequence[Tile]):
             return self._grid.nth(operator.index(index) % len(self))
         return self._grid.at(self._chosen[index])
 
-    def partition(self, rank: int, world_size: int) -> "Tiling":
+    def partition(self, rank: int, world_size: int) -> Tiling:
         """Give one of several processes the tiles that its share of whole shards needs.
 
         Tiles on a border repeat, and a `TileWriter` with this tiling writes only its own shards.

@@ -1,5 +1,7 @@
 """Write an array in small pieces, and each of its shards once."""
 
+from __future__ import annotations
+
 import operator
 import os
 import threading

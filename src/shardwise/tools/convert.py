@@ -1,5 +1,7 @@
 """Turn a dataset into sharded Zarr v3."""
 
+from __future__ import annotations
+
 from pathlib import Path
 from typing import Any, Literal
 

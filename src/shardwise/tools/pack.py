@@ -1,5 +1,7 @@
 """A whole hierarchy as one file: a zipped OME-Zarr (RFC-9), or a plain ZIP."""
 
+from __future__ import annotations
+
 import json
 import os
 import tempfile

@@ -1,5 +1,7 @@
 """A read-only web server for one dataset, with Neuroglancer on it."""
 
+from __future__ import annotations
+
 import re
 import secrets
 from typing import TYPE_CHECKING, Any
@@ -21,7 +23,7 @@ def serve(
     port: int = 0,
     token: str | None = None,
     storage_options: StorageOptions = None,
-) -> "Server":
+) -> Server:
     """Serve an array or a group over HTTP, read-only, from a thread of this process.
 
     Args:

@@ -1,5 +1,7 @@
 """`DataArray.shardwise`: an array's stored statistics, by label."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -49,7 +51,7 @@ def _method(
     """The method for one statistic. Its example calls it with `arguments`."""
 
     def answer(
-        self: "Accessor",
+        self: Accessor,
         /,
         dim: Any = None,
         *,
@@ -99,7 +101,7 @@ class Accessor:
     def __init__(self, array: xr.DataArray, **opening: Any) -> None:
         self._array, self._opening = array, opening
 
-    def __call__(self, **opening: Any) -> "Accessor":
+    def __call__(self, **opening: Any) -> Accessor:
         return Accessor(self._array, **opening)
 
     sum = _method("sum", "The sum, which for integers is exact.", 'time="2021-02"', "array(12.)")

@@ -1,5 +1,7 @@
 """Write an xarray dataset or tree in planned shards."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Any
 
 from shardwise.copying.copier import plan_copy
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def write_dataset(
-    ds: "xr.Dataset | xr.DataTree",
+    ds: xr.Dataset | xr.DataTree,
     target: Any,
     *,
     chunks: Chunks = "auto",

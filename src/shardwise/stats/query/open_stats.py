@@ -1,5 +1,7 @@
 """Open the statistics of an array."""
 
+from __future__ import annotations
+
 import errno
 from typing import Any
 

@@ -1,5 +1,7 @@
 """The statistics that users hold."""
 
+from __future__ import annotations
+
 import functools
 import numbers
 import warnings

@@ -1,5 +1,7 @@
 """Label the objects of images that are larger than memory, in two passes over their tiles."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable
@@ -165,7 +167,7 @@ class _Segmentation:
     scratch: Scratch
 
     @classmethod
-    def of(cls, model: Model, placed: TiledResult) -> "_Segmentation":
+    def of(cls, model: Model, placed: TiledResult) -> _Segmentation:
         scratch = Scratch(placed.stored.store.child(FOLDER), placed.grid, model.numbers)
         return cls(model, list(map(Source.of_array, model.sources)), placed, scratch)
 

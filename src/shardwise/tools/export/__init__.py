@@ -1,5 +1,7 @@
 """The way back: an image as OME-TIFF, or any dataset as Zarr v2."""
 
+from __future__ import annotations
+
 import os
 from typing import Any
 

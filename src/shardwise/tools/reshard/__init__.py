@@ -1,5 +1,7 @@
 """Turn a dataset into sharded Zarr v3 where it lies."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
