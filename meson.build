@@ -60,11 +60,12 @@ py.extension_module(
   [kernel / '_reduce.pyx', kernel / 'c/reduce.c', kernel / 'c/halve.c'],
   kwargs: settings + {'c_args': settings['c_args'] + ['-fno-trapping-math', '-ffp-contract=off']},
 )
+py.extension_module('_runs', kernel / '_runs.pyx', kwargs: settings)
 
 install_subdir(
   'src/shardwise',
   install_dir: py.get_install_dir(),
   install_tag: 'python-runtime',
   exclude_directories: ['kernel/c', 'kernel/chunks'],
-  exclude_files: ['kernel/_c.pxd', 'kernel/_chunks.pyx', 'kernel/_files.pxd', 'kernel/_files.pyx', 'kernel/_reduce.pyx'],
+  exclude_files: ['kernel/_c.pxd', 'kernel/_chunks.pyx', 'kernel/_files.pxd', 'kernel/_files.pyx', 'kernel/_reduce.pyx', 'kernel/_runs.pyx'],
 )

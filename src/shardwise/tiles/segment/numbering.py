@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from shardwise.format.geometry import box_shape, c_strides
 from shardwise.format.selection import Indices
+from shardwise.kernel._runs import matches
 from shardwise.threads import batched, map_all, prefetched
 from shardwise.tiles.blending import Patch
-from shardwise.tiles.segment.runs import matches
 from shardwise.tiles.segment.scratch import Sections, joined_axes
 
 _ROWS_AT_ONCE = 4096
@@ -73,8 +73,8 @@ class Numbering:
             shape = box_shape(tile.target)
             cells: NDArray[Any] = np.broadcast_to(np.zeros((), dtype), shape)
             if row is not None and self.sections.holds(row, 0):
-                runs, ids = self.sections.runs(row), np.append(0, self.ids(row)).astype(dtype)
-                cells = ids[runs.objects].repeat(runs.lengths).reshape(shape)
+                ids = np.append(0, self.ids(row)).astype(dtype)
+                cells = self.sections.runs(row).painted(ids, shape)
             return [Patch(tile.target, cells, tile.coords)]
 
         return prefetched(paint, numbers, ahead)

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwise.format.geometry import Shape
 from shardwise.format.selection import Indices
+from shardwise.kernel._runs import paint
 
 # The most cells in a tile, so that a run's end and an object's number fit in 32 bits.
 MAX_CELLS = (1 << 32) - 1
@@ -17,17 +19,15 @@ class LabelRuns(NamedTuple):
     stops: NDArray[np.uint32]
     objects: NDArray[Any]
 
-    @classmethod
-    def of(cls, cells: NDArray[Any]) -> "LabelRuns":
-        is_last = np.empty(cells.shape, bool)
-        np.not_equal(cells[..., 1:], cells[..., :-1], out=is_last[..., :-1])
-        is_last[..., -1:] = True
-        lasts = np.flatnonzero(is_last)
-        return cls((lasts + 1).astype(np.uint32), cells.ravel()[lasts])
-
     @property
     def lengths(self) -> Indices:
         return np.asarray(np.diff(self.stops, prepend=0), np.int64)
+
+    def painted(self, ids: NDArray[Any], shape: Shape) -> NDArray[Any]:
+        """The box, where each object has its entry of `ids`."""
+        cells, unsigned = np.empty(shape, ids.dtype), f"u{ids.itemsize}"
+        paint(self.stops, self.objects, ids.view(unsigned), cells.ravel().view(unsigned))
+        return cells
 
 
 def renumbered(kept: LabelRuns, faces: list[LabelRuns]) -> tuple[int, int, list[LabelRuns]]:
@@ -44,19 +44,3 @@ def renumbered(kept: LabelRuns, faces: list[LabelRuns]) -> tuple[int, int, list[
     numbers[np.concatenate([inside, outside])] = np.arange(1, total + 1)
     objects = np.split(numbers[values], np.cumsum([len(runs.objects) for runs in parts]))
     return len(inside), total, list(map(LabelRuns, (runs.stops for runs in parts), objects))
-
-
-def matches(one: LabelRuns, other: LabelRuns, match: float) -> tuple[Indices, Indices]:
-    """The pairs of objects, in two labellings of a box, whose intersection over union is above."""
-    stops = np.sort(np.concatenate([one.stops, other.stops]), kind="stable")  # Some twice.
-    lengths = np.diff(stops, prepend=0)
-    ours, theirs = (runs.objects[runs.stops.searchsorted(stops)] for runs in (one, other))
-    both = (ours > 0) & (theirs > 0)
-    pairs, places = np.unique(
-        ours[both].astype(np.uint64) << 32 | theirs[both], return_inverse=True
-    )
-    first, second = (pairs >> 32).astype(np.int64), (pairs & 0xFFFFFFFF).astype(np.int64)
-    shared = np.bincount(places, lengths[both])
-    union = np.bincount(ours, lengths)[first] + np.bincount(theirs, lengths)[second] - shared
-    is_match = shared / union > match
-    return first[is_match], second[is_match]

@@ -21,9 +21,10 @@ from shardwise.format.geometry import Box, ceil_div, intersect, relative_to
 from shardwise.format.selection import Indices
 from shardwise.jobs.shard_log import ShardLog
 from shardwise.jobs.source import Source
+from shardwise.kernel._runs import runs_of
 from shardwise.stores.base import Store
-from shardwise.threads import Background, map_all, prefetched
-from shardwise.tiles.model import Model, Values
+from shardwise.threads import Background, map_all
+from shardwise.tiles.model import Model
 from shardwise.tiles.segment.runs import LabelRuns, renumbered
 from shardwise.tiles.tiling import Tile, TileGrid
 
@@ -31,7 +32,6 @@ FOLDER = ".shardwise-objects"
 
 _PACK_CELLS, _PACK_TILES = 4 << 20, 4096
 _CHECKSUM_BYTES = 8
-_TILES_AHEAD = 2
 
 
 def joined_axes(grid: TileGrid) -> list[int]:
@@ -78,13 +78,13 @@ class Scratch:
             self.store.put(_key(pack), parts)
             log.finish(name, [pack], None)
 
-        def labelled() -> Iterator[tuple[int, Values]]:
+        def labelled() -> Iterator[list[LabelRuns]]:
             ahead, behind = itertools.tee(itertools.chain.from_iterable(map(self.numbers_in, left)))
             for number, values in zip(behind, model.results(ahead), strict=True):
                 assert values
-                yield number, self._cut(model, number, values[0])
+                yield self._sections(model, number, values[0])
 
-        encoded = prefetched(lambda tile: _as_runs(model, *tile), labelled(), _TILES_AHEAD)
+        encoded = labelled()
         workers = min(4, self.store.concurrency)
         committers = Background(workers, workers + 1)
         try:
@@ -118,12 +118,18 @@ class Scratch:
             )
         return content
 
-    def _cut(self, model: Model, number: int, labels: NDArray[Any]) -> Values:
-        """Copies of a tile's sections, since the function may reuse its memory."""
+    def _sections(self, model: Model, number: int, labels: NDArray[Any]) -> list[LabelRuns]:
+        """The function may reuse its memory, and finding the runs is quicker than a copy."""
         check_labels(labels.shape, labels.dtype, self.grid, lambda: model.name(number))
         tile = self.grid.numbered(number)
         boxes = (tile.target, *self._faces(tile))
-        return [labels[relative_to(box, tile.source)].copy() for box in boxes]
+        sections = [LabelRuns(*runs_of(labels[relative_to(box, tile.source)])) for box in boxes]
+        if (least := min(runs.objects.min(initial=0) for runs in sections)) < 0:
+            raise ArgumentError(
+                f"fn returned the id {least} for {model.name(number)}. Expected 0 for background, "
+                "and positive ids."
+            )
+        return sections
 
     def _faces(self, tile: Tile) -> Iterator[Box]:
         """Where there is no neighbour, the box is empty."""
@@ -176,16 +182,6 @@ def check_labels(
 
 def _key(pack: int) -> str:
     return f"pack-{pack}"
-
-
-def _as_runs(model: Model, number: int, cells: Values) -> list[LabelRuns]:
-    sections = list(map(LabelRuns.of, cells))
-    if (least := min(runs.objects.min(initial=0) for runs in sections)) < 0:
-        raise ArgumentError(
-            f"fn returned the id {least} for {model.name(number)}. Expected 0 for background, and "
-            "positive ids."
-        )
-    return sections
 
 
 def _packed(tiles: list[list[LabelRuns]]) -> list[bytes]:
