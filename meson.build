@@ -57,7 +57,7 @@ py.extension_module(
 # that skip NaN, and changes no result.
 py.extension_module(
   '_reduce',
-  [kernel / '_reduce.pyx', kernel / 'c/reduce.c', kernel / 'c/halve.c'],
+  [kernel / '_reduce.pyx', kernel / 'c/reduce.c', kernel / 'c/means.c'],
   kwargs: settings + {'c_args': settings['c_args'] + ['-fno-trapping-math', '-ffp-contract=off']},
 )
 py.extension_module('_runs', kernel / '_runs.pyx', kwargs: settings)

@@ -82,9 +82,13 @@ def test_a_level_matches_exact_arithmetic(tmp_path, monkeypatch, data, dtype, is
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2"])
-@pytest.mark.parametrize("factors", [(1, 2), (2, 2), (2, 1, 2), (1, 2, 2, 2), (2, 1, 2, 2)])
-def test_a_cameras_pixels_are_halved_exactly(dtype, factors):
-    shape = (2, 4, 4, 150)[-len(factors) :]
+@pytest.mark.parametrize(
+    "factors",
+    [(1, 2), (2, 2), (2, 1, 2), (1, 2, 2, 2), (2, 1, 2, 2), (3, 3), (2, 4, 4), (6, 1), (2, 3, 21)],
+    ids=str,
+)
+def test_a_cameras_pixels_are_averaged_exactly(dtype, factors):
+    shape = (*(2 * n for n in factors[:-1]), 150 if max(factors) == 2 else 2100)
     values = np.iinfo(dtype).max - np.random.default_rng(0).integers(0, 200, shape, dtype)
     for fine in (values, values[..., ::-1, 1:-1], values[..., 1:, ::2], values[..., ::-1]):
         coarse = Coarsened(fine, factors, "mean").of(fine)

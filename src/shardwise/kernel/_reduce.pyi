@@ -1,4 +1,4 @@
-"""Reductions of blocks of cells, without the GIL. All but `halved` skip NaN, in float64.
+"""Reductions of blocks of cells, without the GIL. All but `block_means` skip NaN, in float64.
 
 Their `values` is a C-ordered float32 or float64 array of (outer, length, inner). Group g is the
 positions from `edges[g]` up to `edges[g + 1]` on its middle axis, and each result has the shape
@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 _Floats: TypeAlias = NDArray[np.float64]
 
-def halved(values: NDArray[Any], planes: int, rows: int) -> NDArray[Any]:
-    """The means of the whole blocks of `(planes, rows, 2)` in a 3D array of uint8 or uint16.
+MOST_AVERAGED: int
 
-    `planes` and `rows` are 1 or 2. Halves are rounded to the even number.
+def block_means(values: NDArray[Any], planes: int, rows: int, columns: int) -> NDArray[Any]:
+    """The means of the whole blocks of this shape in a 3D array of uint8 or uint16.
+
+    A block has at most `MOST_AVERAGED` cells. Halves are rounded to the even number.
     """
 
 def sums(

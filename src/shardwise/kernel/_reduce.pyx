@@ -27,38 +27,42 @@ cdef extern from "c/reduce.h" nogil:
     void sw_reduce(const sw_reduction *job)
 
 
-cdef extern from "c/halve.h" nogil:
-    ctypedef struct sw_halving:
+cdef extern from "c/means.h" nogil:
+    enum: SW_MOST_AVERAGED
+
+    ctypedef struct sw_averaging:
         const char *values
         int64_t strides[2]
-        int64_t factors[2]
+        int64_t factors[3]
         bint words
         char *means
         int64_t shape[3]
 
-    void sw_halve(const sw_halving *job)
+    void sw_average(const sw_averaging *job)
 
 
 cdef double ONE = 1
+MOST_AVERAGED = SW_MOST_AVERAGED
 
 
-def halved(values, int64_t planes, int64_t rows):
-    if values.dtype not in (np.uint8, np.uint16) or not (1 <= planes <= 2 and 1 <= rows <= 2):
-        raise ValueError("The kernel cannot halve these values.")
+def block_means(values, planes, rows, columns):
+    is_small = min(planes, rows, columns) > 0 and planes * rows * columns <= SW_MOST_AVERAGED
+    if values.dtype not in (np.uint8, np.uint16) or not is_small:
+        raise ValueError("The kernel cannot average these values.")
     depth, height, width = values.shape
-    means = np.empty((depth // planes, height // rows, width // 2), values.dtype)
+    means = np.empty((depth // planes, height // rows, width // columns), values.dtype)
     if not means.size:
         return means
     if values.strides[2] != values.itemsize:
         values = values.copy()
     cdef const unsigned char[:, :, :] fine = values.view(np.uint8)
     cdef unsigned char[:, :, ::1] coarse = means.view(np.uint8)
-    cdef sw_halving job
+    cdef sw_averaging job
     job.values, job.means = <const char *>&fine[0, 0, 0], <char *>&coarse[0, 0, 0]
-    job.strides, job.factors = [fine.strides[0], fine.strides[1]], [planes, rows]
+    job.strides, job.factors = [fine.strides[0], fine.strides[1]], [planes, rows, columns]
     job.words, job.shape = values.itemsize == 2, means.shape
     with nogil:
-        sw_halve(&job)
+        sw_average(&job)
     return means
 
 

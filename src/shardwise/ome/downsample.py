@@ -23,7 +23,7 @@ from shardwise.format.geometry import (
     split_box,
     whole_box,
 )
-from shardwise.kernel._reduce import halved
+from shardwise.kernel._reduce import MOST_AVERAGED, block_means
 
 Method = Literal["mean", "mode"]
 
@@ -65,8 +65,8 @@ class Coarsened:
     def of(self, fine: NDArray[Any]) -> NDArray[Any]:
         """The coarse cells of a box of the parent's that starts with a block."""
         is_plain = self.method == "mean" and not self.marked
-        if is_plain and _is_halving(fine, self.factors):
-            return _halved(fine, self.factors)
+        if is_plain and _suits_kernel(fine, self.factors):
+            return _kernel_mean(fine, self.factors)
         out = np.empty(grid_shape(fine.shape, self.factors), self.dtype)
         mean = functools.partial(_mean_of_known, self.marked) if self.marked else _mean
         reduce = _mode if self.method == "mode" else mean
@@ -139,8 +139,8 @@ def _mean(values: NDArray[Any], factors: Shape, counts: NDArray[np.int32] | None
     if values.dtype.kind in "fc":
         with np.errstate(invalid="ignore", over="ignore"):
             return _fold(values, factors, np.add, np.result_type(values.dtype, "f8")) / count
-    if counts is None and _is_halving(values, factors):
-        return _halved(values, factors)
+    if counts is None and _suits_kernel(values, factors):
+        return _kernel_mean(values, factors)
     # The narrowest type in which both the sum and the rounding are exact.
     bits = 8 * values.itemsize + math.prod(factors).bit_length() + 1
     if bits > 53:
@@ -151,16 +151,15 @@ def _mean(values: NDArray[Any], factors: Shape, counts: NDArray[np.int32] | None
     return np.rint(means, out=means)
 
 
-def _is_halving(values: NDArray[Any], factors: Shape) -> bool:
+def _suits_kernel(values: NDArray[Any], factors: Shape) -> bool:
     """Whether these are a camera's usual pixels, in whole blocks that the kernel can take."""
     is_usual = values.dtype in (np.uint8, np.uint16) and values.ndim > 1 and values.size > 0
     is_whole = not any(map(operator.mod, values.shape, factors))
-    return is_usual and is_whole and factors[-1] == max(factors) == 2 and 2 not in factors[:-3]
+    return is_usual and is_whole and math.prod(factors) == math.prod(factors[-3:]) <= MOST_AVERAGED
 
 
-def _halved(values: NDArray[Any], factors: Shape) -> NDArray[Any]:
-    planes, rows, _ = (1, *factors)[-3:]
-    means = halved(values.reshape(-1, *values.shape[-2:]), planes, rows)
+def _kernel_mean(values: NDArray[Any], factors: Shape) -> NDArray[Any]:
+    means = block_means(values.reshape(-1, *values.shape[-2:]), *(1, *factors)[-3:])
     return means.reshape(grid_shape(values.shape, factors))
 
 
