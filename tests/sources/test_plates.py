@@ -169,6 +169,25 @@ def test_a_plane_of_another_shape_or_cut_short_is_named(raw, pixels, out, monkey
     assert odd == (20, 12) or not out.exists()  # That one has the size of the others.
 
 
+def test_planes_that_differ_only_in_pixels_and_notes_are_not_parsed(raw, out, monkeypatch):
+    raw.mkdir()
+    values, parsed, parse = counting((6, *SHAPE)), [], tifffile.TiffFile.__init__
+    odd = {3: {"byteorder": ">"}, 4: {"compression": "zlib"}}
+    for z, plane in enumerate(values):
+        notes = {"description": f"plane {z}", "datetime": f"2024:01:01 10:00:0{z}"}
+        tifffile.imwrite(raw / f"z{z}.tif", plane, metadata=None, **notes, **odd.get(z, {}))
+
+    def watched(file, path, **options):
+        parsed.append(os.path.basename(path))
+        parse(file, path, **options)
+
+    monkeypatch.setattr(tifffile.TiffFile, "__init__", watched)
+    for pattern in (None, "z{z}.tif"):
+        image = sw.convert(sw.open_source(raw, pattern=pattern), out, overwrite=True)
+        assert_array_equal(image["0"][...], values)
+    assert set(parsed) == {"z0.tif", "z3.tif", "z4.tif"}
+
+
 def test_a_plate_resumes_unless_a_plane_has_changed(raw, pixels, out, monkeypatch):
     read, wells = FileGrid.__getitem__, []
 

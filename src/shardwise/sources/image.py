@@ -1,7 +1,7 @@
 """An image as its source describes it, and the OME-Zarr dataset that such images become."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from posixpath import join
 
@@ -44,6 +44,12 @@ class ImageFile:
     images: Sequence[SourceImage]
     attributes: Document = field(default_factory=dict)  # Of the root group, beside "ome".
     members: Sequence[str] = ()  # If the file stands for a set, the paths of all files of that.
+    # A quicker reader for other files. It takes those that differ from this one only in values.
+    read_twin: "Callable[[str], ImageFile | None] | None" = None
+
+    def read_next(self, path: str, read: "Callable[[str], ImageFile]") -> "ImageFile":
+        """Another file of the same acquisition, of which only the images count."""
+        return (self.read_twin and self.read_twin(path)) or read(path)
 
 
 def images_dataset(images: Sequence[SourceImage], attributes: Document | None = None) -> Dataset:

@@ -20,7 +20,7 @@ def read_stack(paths: list[str], read: Callable[[str], ImageFile], is_named: boo
     first = read(paths[0])
     if set(map(os.path.realpath, [paths[0], *first.members])) >= set(map(os.path.realpath, paths)):
         return first
-    files = [first, *map(read, paths[1:])]
+    files = [first, *(first.read_next(path, read) for path in paths[1:])]
     image = stacked(list(map(only_image, files, paths)))
     if not is_named:
         warn_of_other_axes(list(map(Path, paths)), _new_axis(image))
@@ -56,7 +56,7 @@ def only_image(file: ImageFile, path: str) -> SourceImage:
             f"Cannot stack {path} with other files, since it holds {len(images)} images. "
             "Convert it by itself."
         )
-    if set(map(os.path.realpath, file.members)) - {os.path.realpath(path)}:
+    if file.members and set(map(os.path.realpath, file.members)) != {os.path.realpath(path)}:
         raise ArgumentError(
             f"Cannot stack {path} with other files, since it is part of a set that does not have "
             "them all. Convert it by itself, which takes in its whole set."
@@ -65,7 +65,7 @@ def only_image(file: ImageFile, path: str) -> SourceImage:
 
 
 def check_alike(image: SourceImage, first: SourceImage) -> None:
-    if _summary(image) != _summary(first):
+    if _kind(image) != _kind(first):
         raise ArgumentError(
             f"Cannot stack {image.where}, which is {_summary(image)}, "
             f"with {first.where}, which is {_summary(first)}."
@@ -78,6 +78,10 @@ def warn_of_other_steps(images: Sequence[SourceImage]) -> None:
         warnings.warn(
             f"{odd[0]} has another pixel size; that of {first.where} is kept.", stacklevel=2
         )
+
+
+def _kind(image: SourceImage) -> object:
+    return image.levels[0].shape, image.levels[0].dtype, list(image.axes)
 
 
 def _summary(image: SourceImage) -> str:

@@ -72,17 +72,16 @@ def _checked_opener(
     """A file that is cut short or has another shape stands out by its size."""
     sizes = {p: os.path.getsize(p) for files in placed.files.values() for p in files.values()}
     usual = statistics.median_low(sizes.values())
-    opener = PlaneOpener(read, corrections).like(next(p for p in sizes if sizes[p] == usual))
+    opener = PlaneOpener.like(next(p for p in sizes if sizes[p] == usual), read, corrections)
     suspects = sorted(sizes, key=lambda path: -abs(sizes[path] - usual))[:_CHECKED_FILES]
     images = list(map(opener, suspects))
-    if opener.model and not placed.positions:
+    if not placed.positions:
         warn_of_other_steps([opener.model, *images])
     return opener
 
 
 class _Assembler:
     def __init__(self, files: FilePlaces, opener: PlaneOpener, corrections: Corrections) -> None:
-        assert opener.model
         self._places, self._opener, self._model = files, opener, opener.model
         self.gaps: list[str] = []
         self._axes = [*files.axes, *self._model.axes]

@@ -3,7 +3,7 @@
 import functools
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,14 +28,17 @@ from shardwise.sources.stack import check_alike, only_image
 class PlaneOpener:
     """Opens the image of a file, with y and x last. Each must be like the `model`."""
 
-    read: Callable[[str], ImageFile]
+    read: Callable[[str], ImageFile] = field(compare=False)
     corrections: Corrections = field(compare=False)
-    model: SourceImage | None = field(default=None, compare=False)
+    model: SourceImage = field(compare=False)
     # Opened files are remembered for one source only, since they may have changed for the next.
     token: uuid.UUID = field(default_factory=uuid.uuid4)
 
-    def like(self, path: str) -> "PlaneOpener":
-        return replace(self, model=self(path))
+    @classmethod
+    def like(cls, path: str, read: Callable[[str], ImageFile], given: Corrections) -> "PlaneOpener":
+        file = read(path)
+        model = _plane_image(file, path, given)
+        return cls(functools.partial(file.read_next, read=read), given, model)
 
     def __call__(self, path: str) -> SourceImage:
         return _opened(self, path)
@@ -43,14 +46,17 @@ class PlaneOpener:
 
 @functools.lru_cache(4096)
 def _opened(opener: PlaneOpener, path: str) -> SourceImage:
-    image = opener.corrections.named(only_image(opener.read(path), path))
+    check_alike(image := _plane_image(opener.read(path), path, opener.corrections), opener.model)
+    return image
+
+
+def _plane_image(file: ImageFile, path: str, corrections: Corrections) -> SourceImage:
+    image = corrections.named(only_image(file, path))
     if not {"y", "x"} <= set(image.axes):
         raise ArgumentError(f"{path} has the axes {', '.join(image.axes)}, and so holds no planes.")
     order = [n for n, axis in enumerate(image.axes) if axis not in ("y", "x")]
     order += [image.axes.index("y"), image.axes.index("x")]
-    image = arranged(image, order, [image.axes[n] for n in order])
-    check_alike(image, opener.model or image)
-    return image
+    return arranged(image, order, [image.axes[n] for n in order])
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,6 +16,7 @@ from shardwise.sources.tiff import ome_xml
 from shardwise.sources.tiff.damage import strictly
 from shardwise.sources.tiff.metadata import calibration_of, description_of, nodata_of
 from shardwise.sources.tiff.series import Field, fields_of, series_of, warn_of_other_pages
+from shardwise.sources.tiff.twins import TwinReader
 
 _LOSSY = ("JPEG", "JP2", "WEBP")  # Parts of the names of compressions.
 _PREVIEWS = ("Thumbnail", "Label", "Macro", "Map")  # What tifffile calls those of a slide.
@@ -43,9 +44,10 @@ def read_tiff(path: str) -> ImageFile:
             description = description_of(file)
             if file.is_shaped and _were_appended(images):
                 images = [stacked(images)]
-    members = {page.path for _, field in fields for page in field.levels[0].pages}
-    members.add(os.path.realpath(holder))
-    return ImageFile(images, {"tiff": description} if description else {}, sorted(members))
+            members = {page.path for _, field in fields for page in field.levels[0].pages}
+            members.add(os.path.realpath(holder))
+            twins = TwinReader.of(file, images[0]) if len(images) == len(members) == 1 else None
+    return ImageFile(images, {"tiff": description} if description else {}, sorted(members), twins)
 
 
 def _image(file: Any, series: Any, field: Field, path: str) -> SourceImage:

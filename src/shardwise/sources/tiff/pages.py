@@ -177,7 +177,11 @@ class Planes:
         return (*together, length, width)
 
     def __getitem__(self, box: Box) -> NDArray[Any]:
-        out, table = np.empty(box_shape(box), self.dtype), self.table[box[:-2]]
+        if (table := self.table[box[:-2]]).size == 4 and table.flat[0] >= 0:  # This needs no copy.
+            page, *inner = table.ravel().tolist()
+            *outer, last = (slice(n, n + 1) for n in inner)
+            return np.reshape(self.pages[page][*outer, *box[-2:], last], box_shape(box))
+        out = np.empty(box_shape(box), self.dtype)
         wanted = defaultdict(list)
         for index in itertools.product(*map(range, table.shape[:-1])):
             page, separate, depth, sample = table[index].tolist()
