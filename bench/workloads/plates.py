@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -65,7 +66,9 @@ def plate_from_files(folder):
 
     def ours():
         layout = {"chunks": WELL.chunks, "shards": WELL.shards, "compressors": WELL.compressors}
-        sw.convert(source, target, levels=3, fsync=False, progress=False, **layout)
+        with warnings.catch_warnings():  # Every contender's shards hold a well's four fields.
+            warnings.filterwarnings("ignore", ".* span fields of view")
+            sw.convert(source, target, levels=3, fsync=False, progress=False, **layout)
 
     runs = {OURS: ours} | {
         f"tifffile and tensorstore, {threads} threads{', unawaited' * (not waits)}": (

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from shardwise.copying.any_array import StoredCells, stored_behind
+from shardwise.copying.cascade import run_cascades
 from shardwise.copying.dataset import ArrayNode, Dataset
 from shardwise.copying.keep_codecs import kept_codecs
 from shardwise.copying.plan import Fill, plan_dataset, plan_fill
@@ -81,6 +82,7 @@ class DatasetCopy:
             self.target.publish(self.documents())
 
     def _fill(self, journal: Journal, label: str) -> None:
+        run_cascades(self.fills, self.job, journal, label)
         for depth, paths in itertools.groupby(sorted(self.fills, key=self._depth), self._depth):
             step = f"Coarsening, step {depth}" if depth and label else label
             run_fills({path: self.fills[path] for path in paths}, self.job, journal, step)

@@ -72,11 +72,15 @@ class Pass:
         )
 
     def write_shards(
-        self, box: Box, shards: Iterable[int], check: Callable[[], None] = lambda: None
+        self,
+        box: Box,
+        shards: Iterable[int],
+        check: Callable[[], None] = lambda: None,
+        read: Callable[[Box], Any] | None = None,
     ) -> None:
-        """Some shards of the task that owns `box`. `check` is as for `copy_shard`."""
+        """Some shards of the task that owns `box`. `check` and `read` are as for `copy_shard`."""
         geometry, task, block = self.target.geometry, self.task, self.hop.block
-        values = None
+        values, read = None, read or self.read
         _keep_freed_buffers()
         for shard in shards:
             if self.occupancy and self.copies_bytes:
@@ -85,9 +89,9 @@ class Pass:
             elif task == geometry.shards:
                 held = self.occupancy
                 blocks = held.blocks(box, geometry.shape, block) if held else block
-                copy_shard(self.target, shard, self.read, blocks, Cover.ALL, check)
+                copy_shard(self.target, shard, read, blocks, Cover.ALL, check)
             else:
-                values = self.read(box) if values is None else values
+                values = read(box) if values is None else values
                 parts = _parts_of(values, box)
                 copy_shard(self.target, shard, parts, geometry.shards, Cover.ALL, check)
 

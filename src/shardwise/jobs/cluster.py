@@ -42,6 +42,11 @@ def connected(scheduler: Any) -> Iterator[Any]:
         yield client
 
 
+def thread_estimate(scheduler: Any) -> int:
+    with connected(scheduler) as client:
+        return max(_LEAST_THREADS, int(sum(client.nthreads().values())))
+
+
 class Permit(NamedTuple):
     """The right of one run's tasks to write, wherever they run. It pickles."""
 
@@ -107,9 +112,7 @@ def run_on_cluster(
     import cloudpickle
     import distributed
 
-    def threads() -> int:
-        return max(_LEAST_THREADS, sum(client.nthreads().values()))
-
+    threads = functools.partial(thread_estimate, client)
     size = 1 + count // (_BATCHES_PER_THREAD * threads())
     batches = (range(count)[at : at + size] for at in range(0, count, size))
     # Without `with_results`: it waits for ever if fetching a result from a dying worker fails.
