@@ -10,6 +10,8 @@ from shardwise.threads import batched, run_all
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _PAGE_FILES = 4096
+# Even on a local disk, removing a folder may wait until the disk has discarded its block.
+_FOLDER_WORKERS = 16
 
 # A folder's key with its final slash, and the real paths that lead from the root down to it.
 _Folder = tuple[str, tuple[str, ...]]
@@ -39,7 +41,7 @@ def empty_folder(root: str, keep: tuple[str, ...], workers: int) -> None:
     for _, trail in folders:
         by_depth.setdefault(len(trail), []).append(trail[-1])
     for depth in sorted(by_depth, reverse=True):
-        run_all(remove_folder, by_depth[depth], workers)
+        run_all(remove_folder, by_depth[depth], max(workers, _FOLDER_WORKERS))
 
 
 def remove_folder(path: str) -> None:
