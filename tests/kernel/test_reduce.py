@@ -24,3 +24,14 @@ def test_weights_may_lie_at_any_byte():
     weights = np.zeros((2, 4), [("flag", "u1"), ("weights", "f8", 3)])["weights"]
     weights[...] = VALUES
     assert_array_equal(_reduce.sums(VALUES, EDGES, weights)[1][:, 0], (VALUES**2).sum(axis=1))
+
+
+@pytest.mark.parametrize("inner", [1, 37, 600])
+def test_floats_without_weights_give_the_sums_of_doubles(inner):
+    rng, edges = np.random.default_rng(0), np.array([0, 0, 3, 10, 110])
+    values = rng.integers(-99, 99, (2, 110, inner)).astype("f4")
+    values[values < -50], values[0, 1, 0] = np.nan, np.inf
+    counts, sums = _reduce.sums(values, edges, None)
+    for group, some in enumerate(np.split(values.astype("f8"), edges[1:-1], axis=1)):
+        assert_array_equal(counts[:, group], (~np.isnan(some)).sum(axis=1))
+        assert_array_equal(sums[:, group], np.nansum(some, axis=1))

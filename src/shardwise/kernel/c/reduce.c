@@ -10,10 +10,17 @@ enum { STRIP = 512, LANES = 32, AT_ONCE = 4 };
 
 #define INLINE static inline __attribute__((always_inline))
 
+/* Sums are made in doubles, of which only AVX-512 takes as many at once as memory can bring. */
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define FOR_EACH_WIDTH __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define FOR_EACH_WIDTH
+#endif
+
 /* Constants in each inlined copy of the loops. */
 typedef struct {
     sw_operation operation;
-    bool doubles;
+    bool doubles, counts; /* It `counts` if it sums floats, and all weights are 1. */
 } variant;
 
 INLINE void start(variant v, double *a, double *b, int64_t width) {
@@ -54,8 +61,27 @@ typedef struct {
     int64_t step;
 } rows;
 
+/* The commonest case gives the same sums in half the time, by masking and counting in 32 bits. */
+INLINE void count_some(rows r, int count, double *restrict a, double *restrict b) {
+    for (int64_t i = 0; i < r.width; i++) {
+        double total = b[i];
+        int32_t present = 0;
+        for (int n = 0; n < count; n++) {
+            union {
+                float number;
+                int32_t bits;
+            } x = {((const float *)r.values)[r.at + n * r.stride + i]};
+            int32_t mask = -(x.number == x.number);
+            x.bits &= mask;
+            present -= mask, total += x.number;
+        }
+        a[i] += present, b[i] = total;
+    }
+}
+
 INLINE void take_some(variant v, rows r, int count, bool varying, double *restrict a,
                       double *restrict b) {
+    if (v.counts) return count_some(r, count, a, b);
     double constant[AT_ONCE];
     for (int n = 0; n < count; n++) constant[n] = r.weights[n * r.step];
     for (int64_t i = 0; i < r.width; i++) {
@@ -81,7 +107,7 @@ INLINE void take_all(variant v, rows r, int64_t count, bool varying, double *a, 
 
 /* The weights are `varying` along each row, or else constant. */
 INLINE void take_rows(variant v, rows r, int64_t count, bool varying, double *a, double *b) {
-    if (varying)
+    if (varying && !v.counts)
         take_all(v, r, count, true, a, b);
     else
         take_all(v, r, count, false, a, b);
@@ -133,16 +159,20 @@ INLINE void reduce_group(variant v, const sw_reduction *job, int64_t outer, int6
 }
 
 INLINE void reduce_all(sw_operation operation, const sw_reduction *job) {
+    const int64_t *steps = job->weight_steps;
+    bool counts = operation == SW_SUMS && !(steps[0] | steps[1] | steps[2]) && *job->weights == 1;
     for (int64_t outer = 0; outer < job->outer; outer++)
         for (int64_t group = 0; group < job->groups; group++) {
             if (job->doubles)
-                reduce_group((variant){operation, true}, job, outer, group);
+                reduce_group((variant){operation, true, false}, job, outer, group);
+            else if (counts)
+                reduce_group((variant){operation, false, true}, job, outer, group);
             else
-                reduce_group((variant){operation, false}, job, outer, group);
+                reduce_group((variant){operation, false, false}, job, outer, group);
         }
 }
 
-SW_FOR_EACH_CPU void sw_reduce(const sw_reduction *job) {
+FOR_EACH_WIDTH void sw_reduce(const sw_reduction *job) {
     switch (job->operation) {
     case SW_SUMS: reduce_all(SW_SUMS, job); break;
     case SW_EXTREMES: reduce_all(SW_EXTREMES, job); break;

@@ -191,7 +191,9 @@ class ShardSums:
             Runs.of([span.start], [span.stop], [0], kept=axis not in summed)
             for axis, span in enumerate(box)
         )
-        return piece_shape(region, unit, piece_cells(self.data.store), self.allowance.piece_cells)
+        # A piece costs a round of calls for each set, so it is larger than a query's.
+        most = self.allowance.piece_cells
+        return piece_shape(region, unit, min(2 * piece_cells(self.data.store), most), most)
 
     def _share_array(self, over: BlockSet) -> StoredArray:
         """Each tile has a shard, with room for as many nodes as any tile touches."""
