@@ -28,8 +28,12 @@ def repack_shard(
     number: int,
     batch_bytes: int,
     check: Callable[[], None],
+    note: Callable[[Indices, StoredChunks], None] = lambda *_: None,
 ) -> None:
-    """About `batch_bytes`, or one chunk, are held at a time. `check` is as for `copy_shard`."""
+    """About `batch_bytes`, or one chunk, are held at a time. `check` is as for `copy_shard`.
+
+    `note` sees each batch with its new slots, in the order in which they are stored.
+    """
     source, geometry = occupancy.source, target.geometry
 
     def produce(_: Shard | None) -> Iterator[Encoded]:
@@ -38,6 +42,7 @@ def repack_shard(
             _check(source, batch)
             coords = _coordinates(source.geometry, batch.keys)
             slots = coords % geometry.chunks_per_shard @ geometry.slot_keys
+            note(slots, batch)
             yield Encoded(slots, batch.lengths, [batch.data])
         check()
 

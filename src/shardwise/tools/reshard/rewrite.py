@@ -1,7 +1,7 @@
 """One array on its way from its old files to new shards."""
 
-import os
-from contextlib import suppress
+import math
+from collections.abc import Callable, Iterator
 from copy import copy as opened_anew
 from dataclasses import dataclass, replace
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shardwise.copying.any_array import StoredCells
 from shardwise.copying.passes import Pass
 from shardwise.copying.plan import absent_means_same, plan_checked_pass
-from shardwise.copying.raw_chunks import same_chunks
+from shardwise.copying.raw_chunks import repack_shard, same_chunks
 from shardwise.copying.sparse import Occupancy
 from shardwise.engine.list_shards import Listing, current_stamps
 from shardwise.engine.stored_array import StoredArray
@@ -22,6 +22,7 @@ from shardwise.jobs.runner import Job
 from shardwise.jobs.shard_log import ShardLog
 from shardwise.stores.local.store import LocalStore
 from shardwise.threads import stop_if_cancelled
+from shardwise.tools.reshard.read_back import MovedChunks, drop_from_cache
 from shardwise.tools.reshard.record import verified_name
 from shardwise.tools.verify.compare import unequal_cells
 
@@ -71,18 +72,46 @@ class Rewrite:
             Occupancy(self.old, self.files, (1,) * len(box)).shards_in(box) if box else self.files
         )
         # A cluster's task may outlive its run, and then reads files that the next one deletes.
-        copy.write_shards(box, left, log.check)
-        for shard in left:
-            _drop_from_cache(copy.target, shard)
-        for part in [box] if left == shards else map(geometry.shard_box, left):
-            self._compare(part)
+        if copy.copies_bytes:
+            is_proven = self._move_chunks(left[0], len(files), log.check)
+        else:
+            copy.write_shards(box, left, log.check)
+            is_proven = False
+        if not is_proven:
+            for shard in left:
+                drop_from_cache(copy.target, shard)
+            for part in [box] if left == shards else map(geometry.shard_box, left):
+                self._compare(part)
         self._check_unchanged(files)
         log.finish(copy.name, left, None)
 
-    def _compare(self, box: Box) -> None:
-        new, held, block = self.copy.target, self.copy.occupancy, self.copy.hop.block
-        for part in held.blocks(box, new.geometry.shape, block) if held else split_box(box, block):
+    def _move_chunks(self, shard: int, file_count: int, check: Callable[[], None]) -> bool:
+        """Write a shard, and tell whether the disk has every old chunk there, and it decodes.
+
+        This reads the old files once. In any doubt, comparing the values finds the cause.
+        """
+        new, held, moved = self.copy.target, self.copy.occupancy, MovedChunks()
+        assert held
+        box, nbytes = new.geometry.shard_box(shard), math.prod(self.copy.hop.block)
+        repack_shard(held, new, shard, nbytes * new.metadata.dtype.itemsize, check, moved.note)
+        indexed = (len(coords) for _, _, coords in held.chunks_in(box))
+        count = sum(indexed) if self.old.metadata.index else file_count
+        try:
+            for part in self._blocks(box):
+                StoredCells(new)[part]
+            return moved.count == count and moved.are_in(new, shard)
+        except CorruptDataError:
+            return False
+
+    def _blocks(self, box: Box) -> Iterator[Box]:
+        held, shape, block = self.copy.occupancy, self.old.geometry.shape, self.copy.hop.block
+        for part in held.blocks(box, shape, block) if held else split_box(box, block):
             stop_if_cancelled()
+            yield part
+
+    def _compare(self, box: Box) -> None:
+        new = self.copy.target
+        for part in self._blocks(box):
             expected = np.asarray(self.copy.read(part), new.metadata.dtype)
             try:
                 is_equal = not unequal_cells(StoredCells(new)[part], expected).any()
@@ -106,10 +135,3 @@ class Rewrite:
                 f"{store}/{keys[differs.argmax()]} was changed or deleted while it was copied. "
                 "Stop every program that has this data open."
             )
-
-
-def _drop_from_cache(array: StoredArray, shard: int) -> None:
-    """Then the comparison reads what the disk or the server has, and not what we remember."""
-    if hasattr(os, "posix_fadvise") and (file := array.store.open(array.metadata.shard_key(shard))):
-        with suppress(OSError):
-            os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_DONTNEED)

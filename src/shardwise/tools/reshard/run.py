@@ -223,11 +223,17 @@ class Resharding:
                 workers = min(share.rewrite.workers for share in wave)
                 self._job.run(journal, functools.partial(_run_task, tasks), len(tasks), workers)
                 deletion.result()
-                deletion = background.submit(self._delete, _release(wave, journal))
+                deletion = background.submit(self._release, wave, journal)
                 if not schedule.overlaps:
                     deletion.result()
                 advance(len(tasks))
             deletion.result()
+
+    def _release(self, wave: list[Share], journal: Journal) -> None:
+        """Record that a finished wave has replaced old files, and then delete them."""
+        journal.log.merge({replaced_name(s.rewrite.path): to_edges(s.replaced) for s in wave})
+        journal.save()
+        self._delete([file for s in wave for file in _files_of(s.rewrite.old, s.replaced)])
 
     def _delete(self, files: list[tuple[LocalStore, str]]) -> None:
         workers = max(self.root.concurrency, _DELETE_WORKERS)
@@ -239,13 +245,6 @@ class Resharding:
             ready = [path for path in waiting if self.plan.derived[path]["parent"] not in waiting]
             fills = {verified_name(path): waiting.pop(path) for path in ready}
             run_fills(fills, job, journal, "Coarsening labels")
-
-
-def _release(wave: list[Share], journal: Journal) -> list[tuple[LocalStore, str]]:
-    """Record that a finished wave has replaced old files, which may then be deleted."""
-    journal.log.merge({replaced_name(s.rewrite.path): to_edges(s.replaced) for s in wave})
-    journal.save()
-    return [file for share in wave for file in _files_of(share.rewrite.old, share.replaced)]
 
 
 def _run_task(tasks: Sequence[tuple[Rewrite, int]], number: int, log: ShardLog) -> None:
