@@ -5,11 +5,11 @@ and it is listed only after every shard that needs it is synced, read back and c
 """
 
 import functools
+import itertools
 import os
 import shutil
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -33,6 +33,7 @@ from shardwise.stores.strays import LOCK_SUFFIX, is_temporary
 from shardwise.text import counted, format_size
 from shardwise.threads import map_all, run_all
 from shardwise.tools.reshard import metadata
+from shardwise.tools.reshard.pacing import Pacer
 from shardwise.tools.reshard.record import (
     Plan,
     Stage,
@@ -207,33 +208,43 @@ class Resharding:
         return float(3 * documents + 40 * ranges + levels)
 
     def _new_schedule(self, room: float) -> Schedule:
-        if client := self._job.scheduler:
-            width = 2 * max(1, sum(client.nthreads().values()))
+        if client := self._job.scheduler:  # It runs one wave at a time.
+            size, depth = 2 * max(1, sum(client.nthreads().values())), 2
         else:
-            width = min(_MAX_WIDTH, max((c.rewrite.workers for c in self._courses), default=1))
-        return Schedule(self._courses, width, _WAVE_BYTES_PER_NODE * len(self.plan.new), room)
+            workers = max((course.rewrite.workers for course in self._courses), default=1)
+            size, depth = 1, 2 * min(_MAX_WIDTH, workers)
+        return Schedule(self._courses, size, depth, _WAVE_BYTES_PER_NODE * len(self.plan.new), room)
 
     def _copy(self, journal: Journal) -> None:
         schedule = self._schedule
         bar = progress_bar("Resharding", schedule.count, self._job.progress)
-        with bar as advance, ThreadPoolExecutor(1, "shardwise") as background:
-            deletion = background.submit(self._delete, [])
-            for wave in schedule:
-                tasks = [(share.rewrite, n) for share in wave for n in share.tasks.tolist()]
-                workers = min(share.rewrite.workers for share in wave)
-                self._job.run(journal, functools.partial(_run_task, tasks), len(tasks), workers)
-                deletion.result()
-                deletion = background.submit(self._release, wave, journal)
-                if not schedule.overlaps:
-                    deletion.result()
-                advance(len(tasks))
-            deletion.result()
+        pacer = Pacer(functools.partial(self._release, journal), schedule.depth)
 
-    def _release(self, wave: list[Share], journal: Journal) -> None:
-        """Record that a finished wave has replaced old files, and then delete them."""
-        journal.log.merge({replaced_name(s.rewrite.path): to_edges(s.replaced) for s in wave})
-        journal.save()
-        self._delete([file for s in wave for file in _files_of(s.rewrite.old, s.replaced)])
+        def run(begun: tuple[Callable[[int], None], tuple[Rewrite, int]]) -> None:
+            finish, (rewrite, number) = begun
+            rewrite.run(number, journal.log)
+            finish(1)
+            advance(1)
+
+        with bar as advance, pacer:
+            if self._job.scheduler:
+                for wave in schedule:
+                    finish, tasks = pacer.begin(wave), _tasks_of(wave)
+                    self._job.run(journal, functools.partial(_run_task, tasks), len(tasks), 1)
+                    finish(len(tasks))
+                    advance(len(tasks))
+                return
+            for workers, waves in itertools.groupby(schedule, _workers_of):
+                begun = (itertools.product([pacer.begin(wave)], _tasks_of(wave)) for wave in waves)
+                run_all(run, itertools.chain.from_iterable(begun), workers)
+
+    def _release(self, journal: Journal, shares: list[Share]) -> None:
+        """Record that finished tasks have replaced old files, and then delete those."""
+        for share in shares:
+            journal.log.merge({replaced_name(share.rewrite.path): to_edges(share.replaced)})
+        if files := [file for s in shares for file in _files_of(s.rewrite.old, s.replaced)]:
+            journal.save()
+            self._delete(files)
 
     def _delete(self, files: list[tuple[LocalStore, str]]) -> None:
         workers = max(self.root.concurrency, _DELETE_WORKERS)
@@ -245,6 +256,14 @@ class Resharding:
             ready = [path for path in waiting if self.plan.derived[path]["parent"] not in waiting]
             fills = {verified_name(path): waiting.pop(path) for path in ready}
             run_fills(fills, job, journal, "Coarsening labels")
+
+
+def _workers_of(wave: list[Share]) -> int:
+    return min(share.rewrite.workers for share in wave)
+
+
+def _tasks_of(wave: list[Share]) -> list[tuple[Rewrite, int]]:
+    return [(share.rewrite, number) for share in wave for number in share.tasks.tolist()]
 
 
 def _run_task(tasks: Sequence[tuple[Rewrite, int]], number: int, log: ShardLog) -> None:

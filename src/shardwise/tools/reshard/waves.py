@@ -15,9 +15,9 @@ from shardwise.format.geometry import Shape, c_strides, grid_shape
 from shardwise.format.selection import Indices
 from shardwise.tools.reshard.rewrite import Rewrite
 
-# What a file system may add to each file, and by how much a wave may outgrow its estimate.
+# What a file system may add to each file, and the share by which waves may outgrow their estimate.
 BLOCK_BYTES = 4096
-_MARGIN = 1.25
+_MARGIN = 0.25
 
 
 class Course(NamedTuple):
@@ -80,25 +80,33 @@ def _ranks(coords: Indices, grid: Shape, span: Shape) -> Indices:
 
 
 class Schedule:
-    def __init__(self, courses: Sequence[Course], width: int, least: int, room: float) -> None:
-        """A wave has `width` tasks of the largest kind or `least` bytes, if that fits in `room`."""
+    def __init__(
+        self, courses: Sequence[Course], size: int, depth: int, least: int, room: float
+    ) -> None:
+        """A wave has `size` tasks of the largest kind, and `depth` waves take room at a time.
+
+        Waves are fewer and larger to have `least` bytes, and fewer or smaller to fit in `room`.
+        """
         self.courses = courses
         written = np.concatenate([[0.0], *(course.written for course in courses)]).cumsum()
         freed = np.concatenate([[0.0], *(course.freed for course in courses)]).cumsum()
         largest = max((float(c.written.mean()) for c in courses if len(c.tasks)), default=0)
-        self.count, limit = len(written) - 1, max(least, (width + 0.5) * largest)
-        # Whether a wave's old files are deleted while the next wave is written.
-        self.overlaps = True
+        self.count, limit = len(written) - 1, max(least, (size + 0.1) * largest, 1)
+        self.depth = max(2, round(depth * size * largest / limit))
         while True:
             self._cuts = cuts = [0]
             while (at := cuts[-1]) < self.count:
                 cuts.append(max(at + 1, written.searchsorted(written[at] + limit, "right") - 1))
-            deleted = [0, *cuts][: len(cuts) - 1] if self.overlaps else cuts[:-1]
-            before, waves = written[cuts[:-1]] - freed[deleted], np.diff(written[cuts])
-            self.peak = float((before + _MARGIN * waves).max(initial=0))
-            if self.peak <= room or (not self.overlaps and len(waves) == self.count) or limit < 1:
+            ends = written[cuts[1:]]
+            # Before each wave begins, the waves up to `depth` before it have freed their room.
+            deleted, settled = (
+                ([0] * (lag - 1) + cuts)[: len(ends)] for lag in (self.depth, -(-self.depth // 2))
+            )
+            peaks = ends - freed[deleted] + _MARGIN * (ends - written[settled])
+            self.peak = float(peaks.max(initial=0))
+            if self.peak <= room or (self.depth == 1 and len(ends) == self.count) or limit < 1:
                 return
-            limit, self.overlaps = limit if self.overlaps else limit / 2, False
+            limit, self.depth = limit if self.depth > 1 else limit / 2, max(1, self.depth // 2)
 
     def __iter__(self) -> Iterator[list[Share]]:
         wave: list[Share] = []
