@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
+import zarr
 import tensorstore as ts
 from numpy.testing import assert_array_equal
 from support.ome import counting
@@ -112,19 +113,29 @@ def test_links_are_followed_only_within_the_dataset(path, tmp_path):
     create(path), create(tmp_path / "other")
     (path / "inner").symlink_to(path / "a")
     (path / "outer").symlink_to(tmp_path / "other/a")
+    (path / "a/notes").symlink_to(tmp_path / "other/zarr.json")
     (path / "a/c/0/0").unlink()
     (path / "a/c/0/0").symlink_to(tmp_path / "other/a/c/0/0")
     with sw.serve(path) as server, pytest.warns(UserWarning, match="outside the dataset"):  # noqa: PT031
-        forms = [(server.url, "zarr.json", "c/0/0", 404), (server.v2_url, ".zarray", "0/0", 500)]
-        for top, document, chunk, status in forms:
-            wanted = [f"inner/{document}", f"outer/{document}", f"a/{chunk}"]
-            assert [ask(f"{top}/{key}").status for key in wanted] == [200, 404, status]
+        forms = [(server.url, "zarr.json", "c/0/0"), (server.v2_url, ".zarray", "0/0")]
+        for top, document, chunk in forms:
+            wanted = [f"inner/{document}", f"outer/{document}", f"outer/{chunk}", f"a/{chunk}"]
+            assert [ask(f"{top}/{key}").status for key in wanted] == [200, 404, 404, 500]
+        assert ask(f"{server.url}/a/notes").status == 404
+
+
+@pytest.mark.filterwarnings("ignore:.*outside the dataset")
+def test_attributes_behind_a_link_do_not_pass_for_absent(path, tmp_path):
+    zarr.create_array(path, data=VALUES, zarr_format=2, attributes={"scale_factor": 2})
+    (path / ".zattrs").symlink_to((path / ".zattrs").rename(tmp_path / "moved"))
+    with sw.serve(path) as server:
+        assert [ask(f"{top}/.zattrs").status for top in (server.url, server.v2_url)] == [500, 500]
 
 
 @pytest.mark.filterwarnings("ignore:.*(Cannot|outside the dataset)")
 @pytest.mark.parametrize("key", ["c/0", "c/0/0"])
 @pytest.mark.parametrize("obstacle", ["link out", "broken link", "other kind"])
-def test_a_shard_out_of_reach_is_never_fill_values_in_the_v2_form(key, obstacle, path, tmp_path):
+def test_a_shard_out_of_reach_is_never_fill_values(key, obstacle, path, tmp_path):
     sw.create_array(path, data=VALUES, chunks=(2, 3), shards=(4, 6), fsync=False)
     moved = (path / key).rename(tmp_path / "moved")
     if obstacle == "other kind":
@@ -133,6 +144,7 @@ def test_a_shard_out_of_reach_is_never_fill_values_in_the_v2_form(key, obstacle,
         (path / key).symlink_to(moved if obstacle == "link out" else path / "absent")
     with sw.serve(path) as server:
         assert [ask(f"{server.v2_url}/{chunk}").status for chunk in ("0/0", "2/0")] == [500, 200]
+        assert [ask(f"{server.url}/{shard}").status for shard in ("c/0/0", "c/1/0")] == [500, 200]
 
 
 @pytest.mark.filterwarnings("ignore:.*is (damaged|gone)")

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 
 from shardwise.errors import StoreError
-from shardwise.format.documents import METADATA_KEYS
+from shardwise.format.documents import METADATA_KEYS, V2_ATTRIBUTES_KEY
 from shardwise.stores.base import ANY_VERSION, Access, Entry, Fetched, Store, Version, clean_path
 from shardwise.stores.local.store import LocalStore
 
@@ -39,7 +39,10 @@ class _ConfinedStore(Store):
         self, key: str, start: int = 0, stop: int | None = None, version: Version = ANY_VERSION
     ) -> Fetched | None:
         if (inside := self._inside(key)) is None or os.path.isdir(f"{self._top}/{inside}"):
-            if os.path.basename(key) in METADATA_KEYS:
+            name, folder = os.path.basename(key), os.path.dirname(key)
+            # A node without its document is absent. One without its attributes would be wrong.
+            is_attributes = name == V2_ATTRIBUTES_KEY and self._inside(folder) is not None
+            if name in METADATA_KEYS and not is_attributes:
                 return None
             what = "a folder" if inside else "behind a link to a place outside the dataset"
             raise NotServed(f"Cannot serve {self}/{key}: it is {what}.")
@@ -48,6 +51,8 @@ class _ConfinedStore(Store):
             try:
                 self._top.check_reachable(inside)
             except StoreError as error:
+                if os.path.basename(key) in METADATA_KEYS:
+                    return None
                 raise NotServed(str(error)) from error
         return found
 
@@ -72,8 +77,7 @@ class _ConfinedStore(Store):
             place = f"{place}/{name}"
             if os.path.islink(place) and not f"{os.path.realpath(place)}/".startswith(f"{root}/"):
                 warnings.warn(
-                    f"{place} links to a place outside the dataset. It is not served, and readers "
-                    "of the stored files take it for absent.",
+                    f"{place} links to a place outside the dataset, and is not served.",
                     stacklevel=1,
                 )
                 return None

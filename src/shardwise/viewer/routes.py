@@ -8,7 +8,6 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Generic, TypeVar
 
 from starlette.concurrency import run_in_threadpool
@@ -20,12 +19,17 @@ from shardwise import opening
 from shardwise.errors import ShardwiseError, StoreError
 from shardwise.format.documents import (
     METADATA_KEYS,
+    V2_ATTRIBUTES_KEY,
     V2_CONSOLIDATED_KEY,
     dump_document,
+    is_array,
     v2_files,
 )
+from shardwise.format.limits import MAX_RANK
+from shardwise.format.metadata import parse_array
 from shardwise.hierarchy.as_dataset import open_hierarchy
 from shardwise.hierarchy.as_v2 import V2Dataset
+from shardwise.nodes.documents import find_node
 from shardwise.stores.base import Store
 from shardwise.stores.strays import is_stray
 from shardwise.viewer.confined import NotServed
@@ -115,8 +119,12 @@ class _Routes:
         kind = "application/json" if is_document else "application/octet-stream"
         read: RangeReader | None = None
         if area == DATA:
-            with suppress(NotServed):
+            try:
                 return respond(request, functools.partial(self._store.read, key), kind)
+            except NotServed:
+                # Not 403 either: Neuroglancer takes that for an absent chunk too.
+                if names[-1] == V2_ATTRIBUTES_KEY or _is_shard(self._store, names):
+                    raise
         elif area == V2:
             read = _v2_value(self._v2.get(renew=is_document), key)
         elif area == _LAYERS:
@@ -137,6 +145,16 @@ class _Routes:
     def _open_layers(self) -> tuple[list[Layer], V2Dataset]:
         layers = open_layers(opening.open(self._store), _name(self._store))
         return layers, V2Dataset.of(layers_dataset(layers))
+
+
+def _is_shard(top: Store, names: list[str]) -> bool:
+    """Whether readers look for an array's values there, and take a 404 for fill values."""
+    for depth in range(max(0, len(names) - MAX_RANK - 1), len(names)):
+        document = find_node(store := top.child("/".join(names[:depth])))
+        if document and is_array(document):
+            key = "/".join(names[depth:])
+            return parse_array(document, str(store)).shard_number(key) is not None
+    return False
 
 
 def _v2_value(dataset: V2Dataset, key: str) -> RangeReader | None:
