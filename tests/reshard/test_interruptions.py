@@ -30,7 +30,6 @@ from support.resharding import (
 
 import shardwise as sw
 from shardwise.jobs.cluster import Permit
-from shardwise.jobs.runner import Job
 from shardwise.jobs.shard_log import ShardLog
 from shardwise.stores.base import Access
 from shardwise.stores.local.store import LocalStore
@@ -155,7 +154,7 @@ def test_what_a_deletion_relies_on_is_synced_before_it(path, monkeypatch):
             unsynced.add(str(path))
 
     monkeypatch.setattr("shardwise.jobs.journal.Journal._keep_saving", lambda *_: None)
-    monkeypatch.setattr(Schedule, "overlaps", property(lambda s: False, lambda *_: None), False)
+    monkeypatch.setattr(Schedule, "depth", property(lambda s: 1, lambda *_: None), False)
     for name, spy in [("fsync", on_fsync), ("replace", on_replace), ("unlink", on_unlink)]:
         monkeypatch.setattr(os, name, spy)
     with one_task_a_wave():
@@ -228,13 +227,13 @@ def test_nodes_that_a_program_makes_meanwhile_do_not_pass_for_the_data(
     ids=["gathering", "gathering on a full disk", "splitting"],
 )
 def test_one_array_needs_room_for_few_shards(chunks, shards, free_shards, path, monkeypatch, sized):
-    """The use of the disk is measured at the end of each wave, where it peaks."""
+    """The use of the disk is measured at the end of each task, where it peaks."""
     shape = sized((4, 1024, 4096), (32, 8192, 8192))
     chunks, shards = (np.multiply(n, sized(1, (1, 4, 4))).tolist() for n in (chunks, shards))
     plane = np.random.default_rng(0).integers(0, 1 << 16, shape[1:], "u2")
     old = {"chunks": chunks, "shards": None, "compressors": None, "fsync": False}
     sw.create_array(path, data=np.broadcast_to(plane, shape), **old)
-    uses, planned, check_room, run = [], [], Resharding.check_room, Job.run
+    uses, planned, check_room, run = [], [], Resharding.check_room, Rewrite.run
 
     def used():
         total = 0
@@ -249,7 +248,7 @@ def test_one_array_needs_room_for_few_shards(chunks, shards, free_shards, path, 
     monkeypatch.setattr(
         Resharding, "check_room", lambda r: check_room(r) or planned.append(r.needed)
     )
-    monkeypatch.setattr(Job, "run", lambda *given: run(*given) or uses.append(used()))
+    monkeypatch.setattr(Rewrite, "run", lambda *given: run(*given) or uses.append(used()))
     monkeypatch.setattr("shardwise.tools.reshard.run._MAX_WIDTH", 4)
     new = sw.reshard(path, chunks=(1, 256, 256), shards=shards, compressors="crc32c")
     extra = max(uses) - before

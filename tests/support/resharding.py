@@ -72,6 +72,7 @@ def interrupt(path, at="c/1/0", **settings):
 
     with one_task_a_wave(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(LocalStore, "transaction", stop)
+        patch.setattr("shardwise.tools.reshard.run._workers_of", lambda _: 1)
         with pytest.raises(Stopped):
             sw.reshard(path, **(settings or SETTINGS))
     return path

@@ -38,7 +38,7 @@ class Pacer:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        self._pool.shutdown(cancel_futures=failure is not None)
+        self._pool.shutdown()
         if self._failure and not failure:
             raise self._failure
 
