@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
-import zarr
 import tensorstore as ts
+import zarr
 from numpy.testing import assert_array_equal
 from support.ome import counting
 
