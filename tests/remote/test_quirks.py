@@ -7,10 +7,11 @@ import zipfile
 
 import numpy as np
 import pytest
+import zarr
 from numpy.testing import assert_array_equal
 from support.arrays import counting, stored
 from support.clouds import Azure, Blob, Google
-from support.loopback import Reply
+from support.loopback import Reply, WebServer
 from support.remote import QUICK, assert_stored, create, once, reopen
 
 import shardwise as sw
@@ -136,6 +137,7 @@ def send_as(server, ending, *, encoding=None, chunked=False, pack=gzip.compress)
 
 
 MANNERS = [{"encoding": "gzip"}, {"chunked": True}, {"encoding": "gzip", "chunked": True}]
+MANNERS += [{"encoding": "GZip, aws-chunked"}]
 
 
 @pytest.mark.parametrize("manner", MANNERS, ids=str)
@@ -184,6 +186,48 @@ def test_a_body_that_cannot_be_decoded_is_named(http_server, path, monkeypatch, 
     send_as(http_server, "zarr.json", **manner)
     with pytest.raises(StoreError, match=f"zarr.json.*{message}"):
         sw.open(http_server.url_of(path))
+
+
+@pytest.mark.parametrize("status", [404, 403])
+@pytest.mark.parametrize(
+    ("headers", "page"),
+    [({"Content-Encoding": "gzip"}, gzip.compress(b"No such page")), ({}, b"Non trouv\xe9")],
+    ids=["gzip", "latin-1"],
+)
+def test_an_error_page_need_not_be_utf8(http_server, path, headers, page, status):
+    old = zarr.create_array(path, shape=(8,), chunks=(4,), dtype="u1", zarr_format=2)
+    old[:4] = 1
+    sw.create_array(path / "new", data=old[:], chunks=2, shards=4)
+    plain, missing = http_server.respond, Reply(status, headers, page)
+    http_server.respond = lambda request: missing if (r := plain(request)).status == 404 else r
+    for array in map(sw.open, map(http_server.url_of, [path, path / "new"])):
+        assert array[0] == 1
+        if status == 404:
+            assert array[5] == 0
+        else:
+            with pytest.raises(StoreError, match="403"):
+                array[5]
+
+
+def test_a_login_follows_a_redirect_only_to_the_same_server(http_server, path):
+    stored(path, VALUES, **LAYOUT)
+    with WebServer(http_server.folder) as other:
+        for server in (http_server, other):
+            send_as(server, "zarr.json", chunked=True)
+        chunked, places = http_server.fault, {"here": http_server.url, "there": other.url}
+
+        def moved(request):
+            _, first, rest = request.path.split("/", 2)
+            if first in places:
+                return Reply(302, {"Location": f"{places[first]}/{rest}"})
+            return chunked(request) if request.headers["Authorization"] else 401
+
+        http_server.fault = moved
+        for place in places:
+            url = http_server.url_of(path).replace(http_server.url, f"{http_server.url}/{place}")
+            assert sw.open(url.replace("://", "://me:secret@"))[9, 9] == VALUES[9, 9]
+    assert other.requests
+    assert not any(request.headers["Authorization"] for request in other.requests)
 
 
 @pytest.mark.parametrize("misses", [1, 2])

@@ -161,7 +161,7 @@ class Client:
         """A bucket's objects are taken as they are stored, whatever their labels say."""
         encoding: str | None = result.attributes.get("Content-Encoding")
         is_web = self._settings.service == "http"
-        return encoding if is_web and web_bodies.is_encoded(encoding) else None
+        return encoding if is_web and web_bodies.codings(encoding) else None
 
     def _sized(self, key: str, options: dict[str, Any]) -> Any:
         result = self._reader.get(key, options=options)

@@ -34,7 +34,7 @@ class RangeRefused(StoreError):
 
 
 class Unsized(RangeRefused):
-    """A web server's reply has no Content-Length, or one that counts encoded bytes."""
+    """obstore cannot take a web server's reply: it tells no plain size, or fails in no UTF-8."""
 
 
 class Unsupported(StoreError):
@@ -84,7 +84,9 @@ def translate(error: Exception, verb: str, url: str, secrets: list[str]) -> Exce
         return Absent(message)
     if status in (405, 501) or isinstance(error, NotImplementedError):
         return Unsupported(message)
-    if status is None and "content-length header missing" in text.lower():
+    # obstore reports no status if the page that comes with it is gzip, or Latin-1.
+    is_bad_page = url.startswith("http") and "utf-8" in reason
+    if status is None and (is_bad_page or "content-length header missing" in text.lower()):
         return Unsized(message)
     if status == 416 or (status is None and _RANGE_TROUBLE.search(text)):
         return RangeRefused(message)

@@ -1,5 +1,6 @@
 """Replies of web servers whose size shows only at their end: those sent in chunks, or as gzip."""
 
+import errno
 import gzip
 import http.client
 import ssl
@@ -12,7 +13,6 @@ from typing import Any
 
 from shardwise.errors import StoreError
 from shardwise.stores.remote.failures import Absent, BrokenOff
-from shardwise.text import printable
 
 _MAX_BYTES = 1 << 30
 _BLOCK_BYTES = 1 << 20
@@ -20,19 +20,20 @@ _SILENCE_SECONDS = 30
 _GZIP = ("gzip", "x-gzip")
 
 
-def is_encoded(encoding: str | None) -> bool:
-    """Uploaders also put words such as "utf-8" into Content-Encoding, which change no byte."""
-    return (encoding or "").strip().lower() in (*_GZIP, "br", "deflate", "zstd")
+def codings(header: str | None) -> list[str]:
+    """Uploaders also list words such as "utf-8" and "aws-chunked" there, which change no byte."""
+    words = (word.strip() for word in (header or "").lower().split(","))
+    return [word for word in words if word in (*_GZIP, "br", "deflate", "zstd")]
 
 
 def decoded(
     body: Any, encoding: str | None, start: int, stop: int | None, where: str
 ) -> tuple[int, memoryview]:
     """The size of a body once it is decoded, and `[start:stop]` of that."""
-    if encoding and is_encoded(encoding):
-        if encoding.strip().lower() not in _GZIP:
+    if used := codings(encoding):
+        if len(used) > 1 or used[0] not in _GZIP:
             raise StoreError(
-                f"Cannot read {where}: it is sent with Content-Encoding: {printable(encoding)}. "
+                f"Cannot read {where}: it is sent with Content-Encoding: {', '.join(used)}. "
                 "Serve it as it is, or as gzip."
             )
         body = gzip.GzipFile(fileobj=body)
@@ -56,7 +57,7 @@ def decoded(
 
 @contextmanager
 def unsized_reply(url: str, options: Mapping[str, Any], where: str) -> Iterator[Any]:
-    """Repeat a GET whose reply obstore refused for its lack of Content-Length.
+    """Repeat a GET whose reply obstore could not take.
 
     `options` are obstore's client options. `url` may hold a secret, so errors name `where`.
     """
@@ -75,10 +76,22 @@ def unsized_reply(url: str, options: Mapping[str, Any], where: str) -> Iterator[
     except urllib.error.HTTPError as error:
         kind = {404: Absent, 408: BrokenOff, 429: BrokenOff}.get(error.code, StoreError)
         message = f"Cannot read {where}: the server answered {error.code}."
+        if error.code in (401, 403):
+            raise StoreError(errno.EACCES, message) from None
         raise (BrokenOff if error.code >= 500 else kind)(message) from None
     except (OSError, http.client.HTTPException) as error:
         reason = type(getattr(error, "reason", error)).__name__
         raise BrokenOff(f"Cannot read {where}: the reply broke off ({reason}).") from None
+
+
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    """The user's headers may hold credentials, so they follow only to the same server."""
+
+    def redirect_request(self, req: Any, *reply: Any, **named: Any) -> Any:
+        new = super().redirect_request(req, *reply, **named)
+        if new and (new.type, new.host) == (req.type, req.host):
+            new.unredirected_hdrs = dict(req.unredirected_hdrs)
+        return new
 
 
 def _opener(url: str, options: Mapping[str, Any]) -> urllib.request.OpenerDirector:
@@ -93,5 +106,7 @@ def _opener(url: str, options: Mapping[str, Any]) -> urllib.request.OpenerDirect
         is_direct = urllib.request.proxy_bypass_environment(host, excluded)  # type: ignore[attr-defined]
         proxies = {} if is_direct else {"http": proxy, "https": proxy}
     return urllib.request.build_opener(
-        urllib.request.HTTPSHandler(context=context), urllib.request.ProxyHandler(proxies)
+        urllib.request.HTTPSHandler(context=context),
+        urllib.request.ProxyHandler(proxies),
+        _Redirects,
     )
