@@ -79,8 +79,10 @@ def test_a_profile_that_gives_no_keys_is_named(issuer, s3, tmp_path, kind, messa
 
 def test_only_such_profiles_need_boto3(issuer, s3, tmp_path, monkeypatch):
     keys = f"aws_access_key_id = {ACCESS_KEY}\naws_secret_access_key = {SECRET_KEY}\n"
-    (tmp_path / "config").write_text(f"{PROFILES['role']}[profile plain]\n{keys}")
+    others = f"[profile plain]\n{keys}[profile both]\n{SSO}{keys}"
+    (tmp_path / "config").write_text(PROFILES["role beside its keys"] + others)
     monkeypatch.setitem(sys.modules, "boto3", None)
-    assert sw.open(s3.url, storage_options={"profile": "plain"}).shape == (8, 8)
+    for name in ("plain", "both"):
+        assert sw.open(s3.url, storage_options={"profile": name}).shape == (8, 8)
     with pytest.raises(ImportError, match=r"\[aws\]"):
         sw.open(s3.url, storage_options={"profile": "lab"})

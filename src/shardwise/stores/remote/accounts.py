@@ -1,6 +1,7 @@
 """Decide whose account is used, where options, variables and the clouds' own files disagree."""
 
 import configparser
+import importlib.util
 import os
 import re
 from collections.abc import Mapping
@@ -157,7 +158,10 @@ def _aws_defaults(options: dict[str, Any]) -> dict[str, Any]:
     if any(str(given.get(key)).lower() not in ("none", "false") for key in _AWS_CREDENTIALS):
         return defaults
     is_ambient = not name and "web_identity_token_file" in variables  # obstore takes that up.
-    if profile.keys() & _FETCHED_BY and not is_ambient:
+    # Sign-on tools also store keys in the profile. Beside a role, keys are another identity's.
+    has_keys = "aws_access_key_id" in profile and "role_arn" not in profile
+    takes_keys = has_keys and not importlib.util.find_spec("boto3")
+    if profile.keys() & _FETCHED_BY and not is_ambient and not takes_keys:
         regions = (source.get(key) for source in (variables, profile, options) for key in _REGIONS)
         provider = ProfileCredentials(name, next(filter(None, regions), "us-east-1"), profile)
         return defaults | {"credential_provider": provider, "skip_signature": False}
