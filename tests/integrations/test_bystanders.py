@@ -61,3 +61,14 @@ def test_reading_a_tiff_leaves_its_librarys_logger_as_it_was(tmp_path, path):
     sw.convert(tmp_path / "a.tif", path)
     assert vars(logger) == before
     assert not {"error", "warning"} & before.keys()
+
+
+def test_serving_leaves_uvicorns_loggers_as_they_were_and_logs_no_token(path, caplog, monkeypatch):
+    pytest.importorskip("uvicorn")
+    sw.create_array(path, data=np.ones(4))
+    logger = logging.getLogger("uvicorn.access")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    with caplog.at_level(logging.INFO), sw.serve(path, token="hush-hush") as server:
+        assert sw.open(server.url)[0] == 1
+    assert (logger.handlers, logger.propagate) == ([caplog.handler], True)
+    assert "hush-hush" not in caplog.text

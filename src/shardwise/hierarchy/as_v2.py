@@ -1,7 +1,6 @@
 """A dataset as unsharded Zarr v2 with OME-Zarr 0.4, which a server shows and an export writes."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from posixpath import join, normpath
@@ -18,6 +17,7 @@ from shardwise.copying.dataset import ArrayNode, Dataset
 from shardwise.copying.raw_chunks import looks_whole
 from shardwise.engine.shard_reader import read_stored
 from shardwise.engine.stored_array import StoredArray
+from shardwise.errors import muted
 from shardwise.format import ome
 from shardwise.format.cf import mark_cell
 from shardwise.format.codecs import SHUFFLES, Pipeline
@@ -245,7 +245,7 @@ def _mark(attributes: Document, dtype: np.dtype[Any]) -> NDArray[Any] | None:
 
 def _dump_type(dtype: np.dtype[Any], fill: NDArray[Any] | None) -> tuple[Any, Any]:
     """The `dtype` and `fill_value` of a v2 document."""
-    with warnings.catch_warnings(action="ignore"):  # That some types await a specification.
+    with muted():  # That some types await a specification.
         kind: Any = (
             VariableLengthBytes() if dtype.kind == "O" else parse_dtype(dtype, zarr_format=2)
         )

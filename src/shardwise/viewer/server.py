@@ -2,15 +2,24 @@
 
 import socket
 import threading
-from typing import Self
+from typing import Any, Self
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from shardwise.errors import StoreError
 from shardwise.stores.base import Store
 from shardwise.viewer.routes import DATA, V2, VIEWER, build_app
 
 _EVERY_ADDRESS = ("0.0.0.0", "::")
+
+
+class _Unlogged(HttpToolsProtocol):
+    """URLs hold the token. `access_log=False` would silence the program's other servers too."""
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self.access_log = False
 
 
 class Server:
@@ -20,7 +29,7 @@ class Server:
         config = uvicorn.Config(
             build_app(store, token),
             log_config=None,
-            access_log=False,
+            http=_Unlogged,
             lifespan="off",
             ws="none",
             server_header=False,
