@@ -39,7 +39,7 @@ from shardwise.jobs.session_target import copy_target
 from shardwise.jobs.target import clear_node, create_in_turn, holds_node, unfinished_job
 from shardwise.layout.choose import Chunks, Shards, choose_layout
 from shardwise.nodes.documents import create_node, find_node, is_unfinished, read_node
-from shardwise.stores import StorageOptions, open_store
+from shardwise.stores import StorageOptions, is_zarr_store, open_store
 from shardwise.stores.base import Access, Store
 
 _CAST_BYTES = 16 << 20
@@ -207,8 +207,9 @@ def _check_same(store: Store, wanted: ArrayMetadata, found: ArrayMetadata, free:
 
 
 def _opened(data: Any, dtype: DTypeLike | None) -> Any:
-    """NumPy would take a path for one cell of text, and a group for a list of its names."""
-    if isinstance(data, str | os.PathLike) and not isinstance(data, np.generic):
+    """NumPy would take a path or a store for one cell, and a group for a list of its names."""
+    is_path = isinstance(data, str | os.PathLike) and not isinstance(data, np.generic)
+    if is_path or is_zarr_store(data):
         store = open_store(data, Access())
         if not is_array(document := read_node(store)):
             raise _not_one_array(f"the group {store}")

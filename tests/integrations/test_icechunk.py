@@ -58,6 +58,7 @@ def test_a_session_is_a_source_everywhere(repo, session, tmp_path, is_committed)
         assert sw.open(copy)["g/c"][...].tolist() == [0, 0, 5, 0, 0, 0, 0, 0]
     assert sw.verify(source.store).ok
     assert sw.verify(tmp_path / "copy", against=source.store).ok
+    assert_array_equal(sw.create_array(tmp_path / "one", data=at(source, "v"))[...], VALUES)
     array = sw.open(at(source, "v"))
     assert_array_equal(array.read_crops([[3, 5]], (9, 9))[0], VALUES[3:12, 5:14])
     mapped = sw.map_tiles(np.negative, array, tmp_path / "mapped", tile=(8, 8), overlap=0)
@@ -106,6 +107,15 @@ def test_assignments_and_changes_of_shape(repo, session):
     expected[:8, :8] = 0
     assert_array_equal(found[...], expected)
     assert found.attrs["note"] == 1
+
+
+def test_common_slips_are_named(session):
+    with pytest.raises(sw.ShardwiseError, match="Pass the `store` of a session"):
+        sw.create_array(session, data=VALUES)
+    array = sw.create_array(session.store, data=VALUES)
+    session.commit("test")
+    with pytest.raises(sw.ShardwiseError, match="is committed"):
+        array[0] = 1
 
 
 def test_a_change_within_a_session_is_seen(session):

@@ -41,6 +41,12 @@ def open_store(location: Any, access: Access, storage_options: StorageOptions = 
     return _open_path(Path(os.path.realpath(os.path.expanduser(text))), access)
 
 
+def is_zarr_store(given: Any) -> bool:
+    """Whether this is a store of zarr-python's, or a path in one."""
+    zarr = sys.modules.get("zarr")
+    return bool(zarr and isinstance(given, zarr.abc.store.Store | zarr.storage.StorePath))
+
+
 def check_no_nul(location: Any) -> None:
     text = os.fsdecode(location) if isinstance(location, str | os.PathLike) else ""
     if "\0" in text or re.match(r"(?i)file:.*%00", text):  # A URL may hold a secret: not quoted.
@@ -89,14 +95,15 @@ def _open_url(url: str, access: Access, storage_options: StorageOptions) -> Stor
 
 
 def _open_zarr_object(given: Any, access: Access, storage_options: StorageOptions) -> Store:
-    zarr = sys.modules.get("zarr")
     place = getattr(given, "store_path", given)  # Of an array or a group.
-    is_path = zarr and isinstance(place, zarr.storage.StorePath)
-    store, path = (place.store, place.path) if is_path else (place, "")
-    if not zarr or not isinstance(store, zarr.abc.store.Store):
+    if not is_zarr_store(place):
+        is_icechunk = type(given).__module__.startswith("icechunk.")
         raise ArgumentError(
             f"Expected a path, a URL or a zarr-python object, not a {type(given).__name__}."
+            + " Pass the `store` of a session." * is_icechunk
         )
+    is_path = isinstance(place, sys.modules["zarr"].storage.StorePath)
+    store, path = (place.store, place.path) if is_path else (place, "")
     if storage_options:
         raise ArgumentError("storage_options apply to URLs; a zarr-python store has its own.")
     if access.write and store.read_only:

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from zarr.abc.store import RangeByteRequest
 
-from shardwise.errors import ArgumentError, StoreError
+from shardwise.errors import ArgumentError, ReadOnlyError, StoreError
 from shardwise.format.documents import (
     V3_KEY,
     dump_document,
@@ -75,6 +75,13 @@ class IcechunkAdapter(ZarrAdapter):
         for keys in batched(self._run("", self._keys()), _SIZES_AT_ONCE):
             found = zip(keys, self._run("", sizes(keys)), strict=True)
             yield from (Entry(key, size, self._snapshot) for key, size in found if size)
+
+    def check_writable(self) -> None:
+        super().check_writable()
+        if self._inner.session.read_only:
+            raise ReadOnlyError(
+                f"The session of {self} is committed. To write more, open it in a new session."
+            )
 
     def clear(self, keep: tuple[str, ...] = ()) -> None:
         self.check_writable()
