@@ -75,3 +75,29 @@ def test_a_conversion_makes_the_versions_agree(tmp_path, path):
     with pytest.warns(UserWarning, match="version is now that of the group above"):
         sw.convert(source, path)
     assert_label_of_0_6(path)
+
+
+def test_what_is_converted_into_a_hierarchy_takes_its_version(path):
+    image(path)
+    mask = sw.open_source(np.ones((16, 16), "u1"), axes="yx", scale={"y": 0.5, "x": 0.5})
+    sw.convert(mask, path / "labels/cells", levels=1)
+    assert keys_of(path / "labels/cells")["version"] == "0.6"
+    sw.build_pyramid(path / "labels/cells")
+    assert_label_of_0_6(path)
+
+
+def test_a_streamed_field_has_the_version_of_its_well(path):
+    sw.create_group(path, attributes={"ome": {"version": "0.6", "well": {"images": []}}})
+    shape = {"t": None, "y": 4, "x": 4}
+    for resume in (False, True):
+        with sw.ImageStream(path / "0", shape=shape, dtype="u1", levels=2, resume=resume) as stream:
+            stream.append(np.ones((4, 4), "u1"))
+    assert keys_of(path / "0")["version"] == "0.6"
+    assert [level.shape for level in sw.open_levels(path / "0")] == [(2, 4, 4), (2, 2, 2)]
+
+
+def test_a_later_version_within_an_earlier_one_is_warned_of(tmp_path, path):
+    image(tmp_path / "later")
+    sw.convert(np.ones((16, 16), "u2"), path, levels=1)
+    with pytest.warns(UserWarning, match=r"stays OME-Zarr 0\.6, within a hierarchy of 0\.5"):
+        sw.convert(tmp_path / "later", path / "labels/cells")

@@ -18,6 +18,8 @@ VERSION = "0.5"  # The one that we write.
 AXIS_ORDER = "tczyx"
 LABELS = "labels"  # The group in an image that holds its label images.
 XML_NAME = "METADATA.ome.xml"
+# What the functions here may raise for keys that are not valid.
+UNTIDY = (KeyError, TypeError, ValueError, AttributeError, IndexError)
 
 _SET_ASIDE = "unlisted_datasets"
 _LEVEL_OF_0_6 = {"coordinateTransformations": [{"output": {"name": "physical"}}]}
@@ -112,7 +114,7 @@ def read_image(attributes: Mapping[str, Any], where: str) -> Image | None:
         if "coordinateSystems" in entries[0]:  # There, these lead on to other systems.
             shared = []
         return Image(axes, tuple(read_level(d, len(axes), shared) for d in entries[0]["datasets"]))
-    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+    except UNTIDY as error:
         raise MetadataError(f"{where}: cannot use the multiscales metadata: {error!r}.") from error
 
 

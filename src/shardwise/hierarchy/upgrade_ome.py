@@ -16,8 +16,6 @@ from shardwise.copying.dataset import Dataset
 from shardwise.format import ome
 from shardwise.format.documents import Document
 
-_UNTIDY = (KeyError, TypeError, ValueError, AttributeError, IndexError)
-
 
 def upgraded(dataset: Dataset) -> Dataset:
     upgrade = _Upgrade(dataset)
@@ -65,7 +63,7 @@ class _Upgrade:
                         item.pop("version", None)
         try:
             keys = self._mended(path, copy.deepcopy(keys))
-        except _UNTIDY as error:
+        except ome.UNTIDY as error:
             self.notes[f"its OME metadata is not valid, and is kept so ({error!r})"].add(path)
         return attributes | {"ome": {"version": ome.VERSION} | keys} if keys else attributes
 
@@ -81,7 +79,7 @@ class _Upgrade:
                 ome.set_aside_levels(multiscale, count)
 
     def match_version(self, path: str, attributes: Document, above: Document) -> Document:
-        with suppress(*_UNTIDY):  # That is noted already.
+        with suppress(*ome.UNTIDY):  # That is noted already.
             if (matched := ome.in_version_of(attributes, above)) is not attributes:
                 self.notes["the OME version is now that of the group above"].add(path)
             return matched

@@ -3,19 +3,19 @@
 import os
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardwise.array import Array, stored_of
 from shardwise.copying.dataset import Dataset
 from shardwise.engine.stored_array import StoredArray
-from shardwise.errors import ArgumentError, ExistsError, MetadataError, ReadOnlyError, StoreError
+from shardwise.errors import ArgumentError, ExistsError, ReadOnlyError
 from shardwise.format import ome
 from shardwise.format.axes import PerAxis
 from shardwise.format.documents import Document, group_document, is_array
 from shardwise.format.geometry import Shape
 from shardwise.hierarchy.as_dataset import open_hierarchy
+from shardwise.hierarchy.version_above import in_version_above
 from shardwise.nodes.documents import (
     create_node,
     find_node,
@@ -103,13 +103,14 @@ def as_images(dataset: Dataset, is_label: bool, owner: Owner | None) -> Dataset:
             keys = new_image(node, name, f"{where}/{name}", is_label)
         names = tuple(axis["name"] for axis in ome.read_axes(ome.multiscales_of(keys)[0]))
         arrays = arrays | {name: replace(node, dimension_names=names)}
-        attributes = ome.in_version_of(ome.with_keys(attributes, keys), _keys_above(where))
+        attributes = ome.with_keys(attributes, keys)
     if is_label or owner:
         first = ome.first_level_path(attributes)
         if (dtype := arrays[first].cells.dtype).kind not in "iu":
             raise ArgumentError(f"{where} holds {dtype}, and OME-Zarr's labels are integers.")
         attributes = ome.as_label(attributes)
-    return replace(dataset, arrays=arrays, groups=dataset.groups | {"": attributes})
+    groups = dataset.groups | {"": attributes}
+    return in_version_above(replace(dataset, arrays=arrays, groups=groups), where)
 
 
 def levels_like(image: ome.Image) -> tuple[int, PerAxis]:
@@ -188,16 +189,6 @@ def _moving_folder(store: Store) -> Store:
 
 def _attributes(store: Store) -> Document:
     return (find_node(store) or {}).get("attributes") or {}
-
-
-def _keys_above(group: Store) -> Document:
-    """The attributes of a label's image, or of a field's well."""
-    parent = group.parent()
-    for place in (parent and parent.parent(), parent):
-        with suppress(MetadataError, StoreError):  # What lies above may be none of the user's.
-            if place and ome.has_keys(attributes := _attributes(place)):
-                return attributes
-    return {}
 
 
 def _name(store: Store) -> str:

@@ -17,6 +17,7 @@ from shardwise.format.compressors import Compressors
 from shardwise.format.documents import Document, group_document, is_array
 from shardwise.format.geometry import Shape, ceil_div
 from shardwise.format.metadata import new_array, parse_array
+from shardwise.hierarchy.version_above import in_version_above
 from shardwise.layout.choose import Chunks, Shards, is_auto
 from shardwise.layout.growth import streamed_layout
 from shardwise.nodes.documents import read_node
@@ -85,6 +86,7 @@ def plan_image(
     keys = image_keys(names, [planned], dtype, corrections.calibrated(stated, count, str(store)))
     node = ArrayNode(SlicedCells(None, planned, dtype, planned), dimension_names=names)
     image = Dataset({"0": node}, {"": ome.with_keys({}, keys)}, places=(store,))
+    image = in_version_above(image, store)
     image = with_levels(image, levels, coarsen)
 
     layout = {"chunks": chunks, "shards": shards, "compressors": compressors}

@@ -15,6 +15,7 @@ from shardwise.format.axes import PerAxis
 from shardwise.format.compressors import Compressors
 from shardwise.format.ome import has_keys
 from shardwise.group import Group
+from shardwise.hierarchy.version_above import in_version_above
 from shardwise.jobs.runner import Job
 from shardwise.jobs.session_target import copy_target
 from shardwise.layout.choose import Chunks, Shards
@@ -151,4 +152,5 @@ def plan_conversion(
         target = copy_target(store, job, dataset.places)
         if job.overwrite:
             check_unread(store, dataset.data, deleted_first=target.deletes_first)
+        dataset = in_version_above(dataset, store)
     return plan_copy(with_fields(dataset), target, job, compressors, **layout)
