@@ -40,18 +40,14 @@ settings = {
 
 sources = [kernel / '_chunks.pyx']
 foreach name : [
-  'blosc', 'boxes', 'bytes', 'codec', 'content', 'index', 'index_cache', 'pieces', 'points', 'pool',
-  'requests', 'scratch', 'shard_file', 'shard_reader', 'streams', 'transfer',
+  'blosc', 'boxes', 'bytes', 'codec', 'content', 'file_facts', 'index', 'index_cache', 'pieces',
+  'points', 'pool', 'requests', 'scratch', 'shard_file', 'shard_reader', 'shard_writer', 'streams',
+  'transfer',
 ]
   sources += kernel / 'c' / name + '.c'
 endforeach
 py.extension_module('_chunks', sources, dependencies: [codecs, dependency('threads')], kwargs: settings)
-py.extension_module(
-  '_files',
-  [kernel / '_files.pyx', kernel / 'c/replace.c'],
-  dependencies: dependency('threads'),
-  kwargs: settings,
-)
+py.extension_module('_files', kernel / '_files.pyx', kwargs: settings)
 
 # Nothing reads floating-point exception flags. Saying so lets the compiler vectorise the loops
 # that skip NaN, and changes no result.

@@ -43,7 +43,7 @@ class Memory(Store):
     def names(self):
         return sorted({entry.key.split("/")[0] for entry in self.entries()})
 
-    def transaction(self, key, blind=False):
+    def transaction(self, key):
         """What is written is encoded and then dropped."""
         return contextlib.nullcontext(lambda parts, _: list(parts or ()))
 

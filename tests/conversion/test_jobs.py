@@ -40,7 +40,7 @@ def test_resume_after_kill_9_redoes_only_unfinished_shards(source, path):
         import json, os, pathlib, sys, time
         import shardwise as sw
         from shardwise.copying import plan
-        from shardwise.stores.local import store as local
+        from shardwise.stores.local import commit as local
 
         write_part, journal = local.write_part, pathlib.Path(sys.argv[2], {JOURNAL_KEY!r})
 

@@ -13,7 +13,7 @@ from support.arrays import assert_everyone_reads, counting, files_in, stored
 import shardwise as sw
 from shardwise.copying import passes, plan
 from shardwise.jobs.target import SCRATCH, Target
-from shardwise.stores.local import store as local
+from shardwise.stores.local import commit as local
 
 VALUES = counting((8, 8), "f4")
 LAYOUT = {"chunks": (2, 2), "shards": (2, 8), "fsync": False}

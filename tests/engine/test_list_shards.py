@@ -10,7 +10,6 @@ from support.waits import Overlap
 
 import shardwise as sw
 from shardwise.array import stored_of
-from shardwise.engine import list_shards
 from shardwise.engine.list_shards import list_array
 
 
@@ -43,12 +42,11 @@ def test_the_fingerprint_follows_the_shards_alone(path):
     assert list_array(stored_of(array)).fingerprint != before
 
 
-def test_folders_and_files_are_asked_about_side_by_side(path, monkeypatch):
+def test_folders_are_listed_side_by_side(path, monkeypatch):
     stored(path, counting((16, 4)), chunks=1, shards=1)
     folders = Overlap(monkeypatch, os, "listdir")
-    files = Overlap(monkeypatch, list_shards, "stat_files")
     assert list_array(stored_of(sw.open(path))).shards.tolist() == list(range(64))
-    assert min(folders.most, files.most) >= 4
+    assert folders.most >= 4
 
 
 def test_a_file_in_the_place_of_a_folder_is_not_taken_for_absent_shards(path):

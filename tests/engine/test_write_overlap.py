@@ -8,11 +8,11 @@ import shardwise as sw
 from shardwise.engine import write
 from shardwise.engine.coders import Coder
 from shardwise.kernel import thread_count
-from shardwise.stores.local import store
+from shardwise.stores.local import commit
 
 
 def test_the_next_batch_is_encoded_while_one_is_written(path, monkeypatch):
-    values, encode, write_part = counting((5 * thread_count(), 64)), Coder.encode, store.write_part
+    values, encode, write_part = counting((5 * thread_count(), 64)), Coder.encode, commit.write_part
     array = sw.create_array(
         path, shape=values.shape, dtype=values.dtype, chunks=(1, 64), shards=values.shape
     )
@@ -31,7 +31,7 @@ def test_the_next_batch_is_encoded_while_one_is_written(path, monkeypatch):
 
     monkeypatch.setattr(write, "_BATCH_BYTES", 1)
     monkeypatch.setattr(Coder, "encode", encoding)
-    monkeypatch.setattr(store, "write_part", writing)
+    monkeypatch.setattr(commit, "write_part", writing)
     array[...] = values
     assert seen == [(True, 2)]
     assert_everyone_reads(path, values)

@@ -17,7 +17,7 @@ from support.commands import shardwise
 
 import shardwise as sw
 from shardwise.errors import ArgumentError, ExistsError, StoreError
-from shardwise.stores.local import store as local
+from shardwise.stores.local import commit as local
 from shardwise.stores.zip.records import ZipEntry, end_records
 
 PIXELS = counting((6, 10), "uint16")

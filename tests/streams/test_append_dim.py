@@ -223,13 +223,13 @@ def test_a_year_of_days_is_cheap_to_write_and_to_read(path, monkeypatch, sized):
         written.append(part_length(part))
         write_part(fd, part)
 
-    monkeypatch.setattr("shardwise.stores.local.store.write_part", counting)
+    monkeypatch.setattr("shardwise.stores.local.commit.write_part", counting)
     written, count = [], sized(16, 365)
     for number in range(count):
         append(days(number, grid=(360, 720)), path)
     stored = sum(p.stat().st_size for p in path.rglob("*") if p.is_file())
     print(f"{sum(written) / stored:.2f} times the stored bytes")
-    assert sum(written) <= 10 * stored
+    assert stored <= sum(written) <= 10 * stored
     for name in ("sst", "time"):
         (array := sw.open(path / name, "r+")).resize({"time": 365})
         assert 1 + np.prod(np.ceil(np.divide(array.shape, array.shards or array.chunks))) <= 30

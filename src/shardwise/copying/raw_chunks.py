@@ -16,10 +16,11 @@ from shardwise.engine.shards import Shard
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.codecs import Pipeline
 from shardwise.format.compressors import Compressors
-from shardwise.format.geometry import Box, Geometry, c_strides
+from shardwise.format.geometry import Box, Geometry, c_strides, ceil_div
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.selection import Indices
 from shardwise.kernel import crc32c
+from shardwise.threads import prefetched
 
 
 def repack_shard(
@@ -36,10 +37,14 @@ def repack_shard(
     """
     source, geometry = occupancy.source, target.geometry
 
+    def read_batch(keys: Indices) -> StoredChunks:
+        _check(source, batch := read_stored(source, keys))
+        return batch
+
     def produce(_: Shard | None) -> Iterator[Encoded]:
-        for keys in _batches(occupancy, geometry.shard_box(number), batch_bytes):
-            batch = read_stored(source, keys)
-            _check(source, batch)
+        ahead = 2 if source.store.concurrency > 1 else 0  # Requests stay in flight meanwhile.
+        keys = _batches(occupancy, geometry.shard_box(number), ceil_div(batch_bytes, 1 + ahead))
+        for batch in prefetched(read_batch, keys, ahead) if ahead else map(read_batch, keys):
             coords = _coordinates(source.geometry, batch.keys)
             slots = coords % geometry.chunks_per_shard @ geometry.slot_keys
             note(slots, batch)

@@ -52,9 +52,9 @@ def commit_shard(stored: StoredArray, number: int, produce: Producer, cover: Cov
             old = _load_old(stored, number)
             replace(old.version if old else None, old)
 
-    stored.check_writable(key := stored.metadata.shard_key(number))
+    stored.check_writable()
     try:
-        stored.store.update(key, step, blind=cover is Cover.ALL)
+        stored.store.update(stored.metadata.shard_key(number), step)
     except (CorruptDataError, DamagedChunk) as error:
         if cover is Cover.IN_BOUNDS:  # Writing all of a damaged shard must mend it.
             commit_shard(stored, number, produce, Cover.ALL)

@@ -12,19 +12,17 @@ from numpy.typing import NDArray
 
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import StoreError
-from shardwise.format.geometry import c_strides, ceil_div
+from shardwise.format.geometry import c_strides
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.selection import Indices
 from shardwise.format.shard_index import ABSENT
-from shardwise.kernel._files import stat_files
+from shardwise.kernel import stat_files, thread_count
 from shardwise.stores.base import Entry, Store
 from shardwise.stores.local.store import LocalStore
 from shardwise.stores.strays import is_stray
 from shardwise.threads import batched, map_all
 
 _PAGE_KEYS, _PAGE_FOLDERS = 20_000, 256
-# A thread asks about at most this many files between two looks at Ctrl-C.
-_STAT_KEYS = 256
 
 # Is given the key of what hides or replaces shards, and why they cannot be read.
 OnFault = Callable[[str, StoreError], None]
@@ -76,7 +74,7 @@ def list_array(source: StoredArray, on_fault: OnFault = _raise) -> Listing:
 
 def current_stamps(store: LocalStore, keys: list[str]) -> NDArray[np.uint64]:
     """What a listing of the folder would give for these files now."""
-    return _stamps(_stat_all(store, keys)) if keys else np.zeros(0, np.uint64)
+    return _stamps(_stat_all(store, keys))
 
 
 def entry_stamp(entry: Entry) -> int:
@@ -149,11 +147,8 @@ def _stamps(facts: Indices) -> NDArray[np.uint64]:
 
 def _stat_all(store: LocalStore, keys: list[str]) -> Indices:
     """For each key: whether it is a folder, its size, its time and its inode, or all ABSENT."""
-    # These calls hold nothing and need no Python, so a server gets twice as many as of others.
-    workers = 2 * store.concurrency if store.concurrency > 1 else 1
-    paths = (f"{store.root}/{key}" for key in keys)
-    shares = list(batched(paths, min(_STAT_KEYS, ceil_div(len(keys), workers))))
-    return np.concatenate(map_all(stat_files, shares, workers))
+    thread_count()
+    return stat_files(store.root, keys, store.on_server)
 
 
 def _shard_numbers(metadata: ArrayMetadata, keys: Sequence[str]) -> Indices:

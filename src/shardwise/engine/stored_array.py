@@ -67,16 +67,13 @@ class StoredArray:
             return ForeignCoder(self.metadata, self.foreign_codec, self.metadata.fill)
         return TextCoder(self.metadata, self.foreign_codec)
 
-    def check_writable(self, key: str = "") -> None:
-        """The commit of a `key` in a folder of its own notices by itself if the array is gone."""
+    def check_writable(self) -> None:
         self.store.check_writable()
         if self.metadata.zarr_format == 2:
             raise ReadOnlyError(
                 f"{self.store} is Zarr v2, which shardwise only reads. "
                 "`shardwise convert` makes a v3 copy."
             )
-        if "/" not in key:
-            self.store.check_reachable()
 
     def read_files(self, plan: Plan, *, only_indexes: bool = False) -> None:
         """Have the kernel open, index and read a plan's shards, in a store that has files."""
@@ -96,6 +93,16 @@ class StoredArray:
             raise self._damage(error.number, cause) from cause
         if doubtful:
             run_all(self._open, doubtful, store.concurrency)
+
+    def write_files(self, plan: Plan) -> list[tuple[int, int, int]]:
+        """Have the kernel commit a plan's small, whole shards in a folder. Returns the others."""
+        store = self.store
+        if len(plan.shards) < 2 or not (isinstance(store, LocalStore) and store.access.locking):
+            return plan.shards
+        store.mount.warn_if_locks_are_local()
+        left = plan.write_files(self._files, store.access.fsync)
+        store.was_there |= len(left) < len(plan.shards)
+        return left
 
     def _open_entries(self, plan: Plan) -> list[File | None]:
         return map_all(self._open, [span[0] for span in plan.shards], self.store.concurrency)

@@ -40,7 +40,11 @@ def write(stored: StoredArray, request: Request, values: Any) -> list[int]:
         if cover is Cover.PART:
             rewritten.append(number)
 
-    tasks = ((plan, *span) for plan in request.plans(coder, cells) for span in plan.shards)
+    tasks = (
+        (plan, *span)
+        for plan in request.plans(coder, cells)
+        for span in (stored.write_files(plan) if coder is stored.kernel else plan.shards)
+    )
     head = list(itertools.islice(tasks, shard_workers(stored)))
     run_all(write_shard, itertools.chain(head, tasks), len(head))
     return rewritten

@@ -24,8 +24,10 @@ from shardwise.jobs import holder as holders
 from shardwise.jobs.holder import LIVE_RUNS, Holder, in_use, parse_record
 from shardwise.jobs.shard_log import ShardLog, ShardRanges
 from shardwise.jobs.source import Source
+from shardwise.kernel._files import flush
 from shardwise.nodes.documents import JOURNAL_KEY, RESHARD_NOTE, is_resharding, resharding_advice
-from shardwise.stores.base import Commit, Store, Version
+from shardwise.stores.base import Store, Version
+from shardwise.stores.local.commit import put_alone
 from shardwise.stores.local.locks import is_locked
 from shardwise.stores.local.store import LocalStore
 from shardwise.stores.strays import LOCK_SUFFIX, TEMPORARY_SUFFIX
@@ -148,12 +150,12 @@ class Journal:
                 record |= {"settings": self._settings, "shards": self.log.snapshot()}
             data = [json.dumps(record).encode()]
 
-            def replace(commit: Commit) -> None:
-                commit(data, self._own_version())
-
-            # Whoever has just taken a lock need not ask whether the place is still theirs.
-            if self._is_lease or (self._owns and self._is_stored):
-                self.store.update(self.key, replace)
+            if self._is_lease:
+                self.store.update(self.key, lambda commit: commit(data, self._own_version()))
+            elif self._owns and isinstance(self.store, LocalStore):
+                if self._is_stored:  # Whoever has just taken the lock need not ask.
+                    self._own_version()
+                put_alone(self.store, self.key, data)
             else:
                 self.store.put(self.key, data)
             self._holder, self._is_stored = holder, True
@@ -245,7 +247,7 @@ class Journal:
         with suppress(OSError):  # A full disk shows at the next write, with a better message.
             os.write(fd, text := json.dumps({"holder": self._holder._asdict()}).encode())
             os.ftruncate(fd, len(text))
-            os.close(os.dup(fd))  # This sends it to a file server.
+            flush(fd)
 
     def _remove_lock(self, fd: int) -> None:
         """The folder may have been renamed, and the path may then be another job's lock."""

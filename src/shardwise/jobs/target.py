@@ -178,7 +178,8 @@ class Target:
             withdraw_node(self.store)  # The groups above forget the old members.
         if is_member or self.work is self.store:
             publish_node(self.store, documents[""])
-        remove_tree(self.store.child(SCRATCH))
+        if not isinstance(self.store, LocalStore) or os.path.lexists(f"{self.store}/{SCRATCH}"):
+            remove_tree(self.store.child(SCRATCH))
 
     def _swap(self) -> None:
         """Wherever this is cut short, the next job finds the journal, and the old node with it."""

@@ -13,6 +13,7 @@ from shardwise.kernel._chunks import (
     crc32c,
     decode_index,
     new_result,
+    stat_files,
 )
 from shardwise.kernel.threads import cache_bytes, thread_count
 
@@ -30,5 +31,6 @@ __all__ = [
     "crc32c",
     "decode_index",
     "new_result",
+    "stat_files",
     "thread_count",
 ]

@@ -100,6 +100,7 @@ cdef extern from "c/transfer.h" nogil:
     ctypedef struct sw_segment:
         const uint8_t *start
         int64_t length
+    int64_t sw_cells(const sw_plan *, sw_span chunks)
     sw_span sw_stored_span(const sw_plan *, const sw_chunk *)
     cbool sw_is_too_long(const sw_plan *, const sw_chunk *)
     int sw_read_fully(int fd, uint8_t *to, int64_t size, int64_t offset)
@@ -160,3 +161,12 @@ cdef extern from "c/shard_reader.h" nogil:
         sw_cached *index
     int sw_read_shards(sw_files *, const sw_plan *, sw_shard *shards, int64_t count, sw_poll poll,
                        int64_t *failed)
+
+cdef extern from "c/shard_writer.h" nogil:
+    int sw_write_shards(sw_files *, const sw_plan *, sw_shard *shards, int64_t count, cbool sync,
+                        sw_poll poll)
+
+cdef extern from "c/file_facts.h" nogil:
+    ctypedef struct sw_file_facts:
+        pass
+    int sw_stat_files(const char **paths, sw_file_facts *, int64_t count, cbool waits, sw_poll poll)

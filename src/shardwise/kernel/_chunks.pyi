@@ -38,6 +38,9 @@ def set_cache_bytes(nbytes: int) -> None: ...
 def decode_index(layout: IndexFormat | None, data: Buffer, shard_size: int) -> Index:
     """Raises ValueError unless every entry lies within the shard's chunk bytes."""
 
+def stat_files(root: str, keys: list[str], waits: bool) -> NDArray[np.int64]:
+    """A row for each: whether it is a folder, its size, time and inode. All -1 if `stat` fails."""
+
 def crc32c(data: Buffer) -> int: ...
 def new_result(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Like `np.empty`, but it reuses the memory of the last large result that was freed."""
@@ -131,6 +134,12 @@ class Plan:
 
         In an archive, `entries` has each shard's descriptor, start and size. Returns the shards
         that were taken for absent, though a link, a file or a missing root may only hide them.
+        """
+
+    def write_files(self, files: ShardFiles, sync: bool) -> list[tuple[int, int, int]]:
+        """Commit the small shards that `array` covers, as long as nothing is in the way.
+
+        Returns the other `shards`, which are unchanged unless syncing their folder failed.
         """
 
     def indexes(self) -> dict[int, tuple[Index, int]]:

@@ -14,7 +14,7 @@ from cpython.slice cimport PySlice_GetIndicesEx
 from libc.errno cimport EDOM, ENAMETOOLONG, ENOMEM
 from libc.stdint cimport INT64_MAX, int64_t, uint8_t
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy, memset, strlen
 
 from shardwise.kernel._c cimport *
 from shardwise.kernel._files cimport Latency

@@ -1,8 +1,5 @@
 from typing import final
 
-import numpy as np
-from numpy.typing import NDArray
-
 @final
 class Descriptor:
     """Closes `fd` with its last user. A `__del__` in Python would swallow a Ctrl-C."""
@@ -26,9 +23,3 @@ def size_if_same(path: str, fd: int) -> int | None:
 
 def flush(fd: int) -> None:
     """Close a copy of `fd`, which makes a file server's client send what was written."""
-
-def replace_file(lock: str, path: str, data: bytes, sync: bool) -> int:
-    """Lock, fill and rename a new lock file, without waiting. Returns 0, or an errno."""
-
-def stat_files(paths: list[str]) -> NDArray[np.int64]:
-    """A row for each: whether it is a folder, its size, time and inode. All -1 if `stat` fails."""

@@ -7,30 +7,14 @@ Python gives up the GIL for each call. Among dozens of threads, that costs more 
 cimport cython
 from libc.errno cimport EINTR, errno
 from libc.stdint cimport int64_t
-from libc.string cimport strlen
 from posix.fcntl cimport O_CLOEXEC, O_NONBLOCK, O_RDONLY, fcntl, open as open_file
-from posix.stat cimport S_ISDIR, fstat, stat, struct_stat
+from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close
 
 import os
 
-import numpy as np
-
 cdef extern from * nogil:
-    """
-    #ifdef __APPLE__
-    #define st_mtim st_mtimespec
-    #endif
-    #define modified_ns(s) ((s)->st_mtim.tv_sec * 1000000000LL + (s)->st_mtim.tv_nsec)
-    """
     enum: F_DUPFD_CLOEXEC
-    int64_t modified_ns(struct_stat *facts)
-
-cdef extern from "c/replace.h" nogil:
-    int sw_replace_file(const char *lock, const char *path, const char *data, size_t size, bint sync)
-
-cdef enum:
-    ABSENT = -1
 
 
 @cython.final
@@ -96,31 +80,3 @@ def flush(int fd):
         failure = errno if copy < 0 or close(copy) else 0
     if failure:
         raise OSError(failure, os.strerror(failure))
-
-
-def replace_file(lock, path, bytes data, bint sync):
-    cdef bytes encoded_lock = os.fsencode(lock), encoded_path = os.fsencode(path)
-    cdef const char *source = encoded_lock
-    cdef const char *target = encoded_path
-    cdef const char *start = data
-    cdef size_t size = len(data)
-    cdef int failure
-    with nogil:
-        failure = sw_replace_file(source, target, start, size, sync)
-    return failure
-
-
-def stat_files(list paths):
-    cdef bytes joined = os.fsencode("\0".join(paths))
-    cdef const char *path = joined
-    cdef struct_stat facts
-    cdef int64_t n
-    table = np.full((len(paths), 4), ABSENT, np.int64)
-    cdef int64_t[:, ::1] rows = table
-    with nogil:
-        for n in range(rows.shape[0]):
-            if not stat(path, &facts):
-                rows[n, 0], rows[n, 1] = S_ISDIR(facts.st_mode) != 0, facts.st_size
-                rows[n, 2], rows[n, 3] = modified_ns(&facts), <int64_t>facts.st_ino
-            path += strlen(path) + 1
-    return table

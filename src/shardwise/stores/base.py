@@ -153,22 +153,19 @@ class Store(ABC):
     def names(self) -> list[str]:
         """The values and subtrees at the top."""
 
-    def transaction(self, key: str, *, blind: bool = False) -> AbstractContextManager[Commit]:
-        """Hold the key's lock, where there are locks, for at most one commit.
-
-        A `blind` one reads nothing and expects any version, so its commit alone needs the lock.
-        """
+    def transaction(self, key: str) -> AbstractContextManager[Commit]:
+        """Hold the key's lock, where there are locks, for at most one commit."""
         raise ReadOnlyError(f"{self} can only be read.")
 
     def deletes_safely(self) -> bool:
         """Whether a commit that expects a version fails if the value has been deleted."""
         return True
 
-    def update(self, key: str, step: Callable[[Commit], T], *, blind: bool = False) -> T:
+    def update(self, key: str, step: Callable[[Commit], T]) -> T:
         """Run `step`, which reads and commits `key`, again until no other writer came between."""
         self.check_writable()
         try:
-            with self.transaction(key, blind=blind) as commit:
+            with self.transaction(key) as commit:
                 return step(commit)
         except Conflict:
             return self._contend(key, step)
@@ -196,7 +193,7 @@ class Store(ABC):
     def put(self, key: str, parts: Iterable[Part] | None) -> None:
         """Replace a value whatever it was, or delete it if `parts` is None."""
         self.check_writable()
-        with self.transaction(key, blind=True) as commit:  # `parts` may run only once.
+        with self.transaction(key) as commit:  # `parts` may run only once.
             commit(parts, ANY_VERSION)
 
     def clear(self, keep: tuple[str, ...] = ()) -> None:

@@ -113,7 +113,7 @@ class ZarrAdapter(Store):
             raise ReadOnlyError(f"{self} is a copy of a store in memory; a write would be lost.")
 
     @contextmanager
-    def transaction(self, key: str, *, blind: bool = False) -> Iterator[Commit]:
+    def transaction(self, key: str) -> Iterator[Commit]:
         name = f"{self}/{key}"
         with _released:
             _released.wait_for(lambda: name not in _held)

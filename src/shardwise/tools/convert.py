@@ -18,6 +18,7 @@ from shardwise.group import Group
 from shardwise.hierarchy.version_above import in_version_above
 from shardwise.jobs.runner import Job
 from shardwise.jobs.session_target import copy_target
+from shardwise.jobs.target import Target
 from shardwise.layout.choose import Chunks, Shards
 from shardwise.layout.read_patterns import Reads
 from shardwise.ome.field_sizes import with_fields
@@ -28,6 +29,7 @@ from shardwise.sources.formats import format_by_suffix
 from shardwise.sources.recalibrate import with_ome_axes
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store
+from shardwise.stores.local.store import LocalStore
 from shardwise.streams.append_steps import DatasetAppend, plan_growth
 from shardwise.text import Size, parse_size
 from shardwise.tools.pack import ArchiveTarget, is_archive_name
@@ -95,7 +97,7 @@ def convert(
         from shardwise.sources.xarray.encoding import with_times_in_seconds
 
         source = with_times_in_seconds(source, append_dim)
-    plan_conversion(
+    plan = plan_conversion(
         with_pyramid(open_dataset(source), levels, coarsen),
         target,
         job,
@@ -105,7 +107,15 @@ def convert(
         append_dim,
         max_files=max_files,
         **layout,
-    ).write("Converting")
+    )
+    plan.write("Converting")
+    place = (
+        plan.target.store
+        if isinstance(plan, DatasetCopy) and isinstance(plan.target, Target)
+        else None
+    )
+    if isinstance(place, LocalStore):  # Finding it again would cost a file server's round trips.
+        target = LocalStore(place.root, Access(), place, is_real=True)
     return opening.open(target, storage_options=storage_options)
 
 

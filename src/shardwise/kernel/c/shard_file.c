@@ -16,7 +16,6 @@
 #endif
 
 enum {
-    PATH_BYTES = SW_MAX_STEM + 21 * SW_MAX_RANK + 1,
     SMALL_READ_BYTES = 2 << 20,   /* Decoded, from one shard. */
     SMALL_INDEX_BYTES = 16 << 10, /* Reading a part of such an index saves nothing. */
     READMIT_EVERY = 16,
@@ -26,9 +25,8 @@ static const int64_t SECOND = 1000 * 1000 * 1000;
 
 static int64_t in_ns(struct timespec time) { return (uint64_t)time.tv_sec * SECOND + time.tv_nsec; }
 
-/* Returns the path's length. */
-static int64_t write_path(const sw_files *files, int64_t number, char *path) {
-    char key[PATH_BYTES - SW_MAX_STEM], *end = key + sizeof key, *at = end;
+int64_t sw_shard_path(const sw_files *files, int64_t number, char *path) {
+    char key[SW_PATH_BYTES - SW_MAX_STEM], *end = key + sizeof key, *at = end;
     *--at = 0;
     for (int axis = files->rank - 1; axis >= 0; number /= files->grid[axis--]) {
         int64_t coord = number % files->grid[axis];
@@ -64,8 +62,8 @@ static bool lies_in_folder(sw_files *files, char *path, int64_t length) {
 
 /* The descriptor, or -1 with errno set. */
 static int open_file(sw_files *files, sw_shard *shard) {
-    char path[PATH_BYTES];
-    int64_t length = write_path(files, shard->number, path);
+    char path[SW_PATH_BYTES];
+    int64_t length = sw_shard_path(files, shard->number, path);
     int fd = open_timed(files, path, O_NOFOLLOW);
     if (fd >= 0) return fd;
     if (errno == ENOENT && lies_in_folder(files, path, length)) {
@@ -194,8 +192,8 @@ void sw_close_shard(sw_shard *shard) {
 
 bool sw_was_replaced(sw_files *files, const sw_shard *shard) {
     if (shard->in_archive) return false;
-    char path[PATH_BYTES];
-    write_path(files, shard->number, path);
+    char path[SW_PATH_BYTES];
+    sw_shard_path(files, shard->number, path);
     sw_version now = {0};
     int fd = open_timed(files, path, 0);
     if (fd >= 0) read_version(fd, &now), close(fd);

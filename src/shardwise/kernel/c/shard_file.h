@@ -5,7 +5,7 @@
 #include "latency.h"
 #include "transfer.h"
 
-enum { SW_MAX_STEM = 4096 };
+enum { SW_MAX_STEM = 4096, SW_PATH_BYTES = SW_MAX_STEM + 21 * SW_MAX_RANK + 1 };
 
 /* An array's shards. The path of one is `stem`, then its coordinates with separators between. */
 typedef struct {
@@ -33,6 +33,9 @@ typedef struct {
     bool done;
     sw_cached *index; /* If the plan wants only indexes. The caller releases it. */
 } sw_shard;
+
+/* Write a shard's path, of at most SW_PATH_BYTES, and return its length. */
+int64_t sw_shard_path(const sw_files *files, int64_t number, char *path);
 
 /* Open a shard as it is now, and locate its chunks. `call_ns` is when the read began. Even after
  * a failure the shard is to be closed. */

@@ -14,6 +14,18 @@ static sw_need need_of(const sw_plan *plan, const sw_chunk *chunk) {
     return (sw_need){&plan->pieces, chunk->first, chunk->last};
 }
 
+int64_t sw_cells(const sw_plan *plan, sw_span chunks) {
+    int64_t total = 0;
+    for (int64_t n = chunks.start; n < chunks.stop; n++)
+        for (int64_t piece = plan->chunks[n].first; piece < plan->chunks[n].last; piece++) {
+            int64_t cells = 1;
+            for (int level = 0; level < plan->pieces.depth; level++)
+                cells *= sw_row(&plan->pieces, piece)[SW_COUNTS + level];
+            total += cells;
+        }
+    return total;
+}
+
 bool sw_is_plain_chunk(const sw_plan *plan, const sw_chunk *chunk) {
     return sw_is_plain(plan->codec) && chunk->length == plan->codec->nbytes;
 }

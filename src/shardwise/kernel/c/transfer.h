@@ -27,6 +27,9 @@ typedef struct {
 /* Which stored bytes a read of this chunk needs. */
 sw_span sw_stored_span(const sw_plan *plan, const sw_chunk *chunk);
 
+/* How many cells the pieces of these chunks have. */
+int64_t sw_cells(const sw_plan *plan, sw_span chunks);
+
 /* Whether a chunk's stored bytes are its cells. */
 bool sw_is_plain_chunk(const sw_plan *plan, const sw_chunk *chunk);
 

@@ -89,16 +89,8 @@ cdef class Plan:
         return keys.base
 
     def cells(self, int64_t first, int64_t last):
-        cdef int64_t n, piece, cells, total = 0
-        cdef int level
         self.check_range(first, last)
-        for n in range(first, last):
-            for piece in range(self.plan.chunks[n].first, self.plan.chunks[n].last):
-                cells = 1
-                for level in range(self.plan.pieces.depth):
-                    cells *= sw_row(&self.plan.pieces, piece)[SW_COUNTS + level]
-                total += cells
-        return total
+        return sw_cells(&self.plan, sw_span(first, last))
 
     def read_files(self, ShardFiles files not None, entries=None, bint only_indexes=False):
         cdef int64_t n, failed = 0
@@ -131,6 +123,24 @@ cdef class Plan:
             raise UnreadShard(shard.number, shard_damage(status, &files.format, shard.version.size))
         self.check(status, failed)
         return [self.visits[n].number for n in range(self.shard_count) if self.visits[n].doubtful]
+
+    def write_files(self, ShardFiles files not None, bint sync):
+        cdef int64_t n
+        cdef int status
+        self.check_array(False)
+        if files.format.slots != self.grid.grid.slots or self.plan.foreign:
+            raise ValueError("the kernel cannot write this plan to these files")
+        self.release(0, self.chunk_count)
+        for n in range(self.shard_count):
+            self.visits[n].done = False
+        with nogil:
+            status = sw_write_shards(&files.files, &self.plan, self.visits, self.shard_count, sync,
+                                     poll_signals)
+        for n in range(self.shard_count):
+            if self.visits[n].done:
+                sw_drop_index(&files.files.owner, self.visits[n].number)
+        self.check(status, 0)
+        return [span for n, span in enumerate(self.shards) if not self.visits[n].done]
 
     def indexes(self):
         cdef cnp.npy_intp *shape = [self.grid.grid.slots, 2]

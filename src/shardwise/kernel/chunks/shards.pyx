@@ -113,3 +113,21 @@ cdef class HeldIndex:
 
     def __dealloc__(self):
         sw_release_index(self.index)
+
+
+def stat_files(str root, list keys, bint waits):
+    cdef bytes joined = os.fsencode(f"{root}/" + f"\0{root}/".join(keys))
+    cdef int64_t n, count = len(keys)
+    if joined.count(0) != max(0, count - 1):
+        raise ValueError("a path holds a NUL character")
+    cdef cnp.ndarray table = np.full((count, 4), -1, np.int64)
+    cdef const char **paths = <const char **>allocate(count * sizeof(char *))
+    cdef const char *path = joined
+    with nogil:
+        for n in range(count):
+            paths[n] = path
+            path += strlen(path) + 1
+        sw_stat_files(paths, <sw_file_facts *>table.data, count, waits, poll_signals)
+    free(paths)
+    pass_on_interrupt()
+    return table

@@ -1,7 +1,6 @@
 """Open files, and moving their bytes."""
 
 import errno
-import itertools
 import os
 import resource
 import sys
@@ -11,7 +10,7 @@ from typing import NamedTuple
 
 from shardwise.kernel._files import Descriptor
 
-_PIECE_BYTES, _JOINED_BYTES, _GATHERED_BYTES = 8 << 20, 512 << 10, 1 << 20
+_PIECE_BYTES, _JOINED_BYTES = 8 << 20, 512 << 10
 _MAX_VECTORS = 1024
 _CANNOT_COPY = (errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 
@@ -37,9 +36,9 @@ class File:
 
     __slots__ = ("_owner", "_seen", "base", "fd", "path", "reopen", "size", "version")
 
-    def __init__(self, path: str, *, reopen: bool = False) -> None:
+    def __init__(self, path: str, *, reopen: bool = False, flags: int = 0) -> None:
         """A file server's client may cache what `stat` says, but asks again on `reopen`."""
-        self._owner = Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        self._owner = Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK | flags))
         self.fd = self._owner.fd
         status = os.fstat(self.fd)
         self.path, self.reopen, self.base, self.size = path, reopen, 0, status.st_size
@@ -95,18 +94,6 @@ def joined(
             small += part
     if small:
         yield memoryview(small)
-
-
-def gathered(
-    parts: Iterable[bytes | memoryview | FileRange],
-) -> tuple[bytes | None, Iterable[bytes | memoryview | FileRange]]:
-    """All the bytes if they are few and in memory, and in any case the same parts again."""
-    queue, head, size = iter(parts), list[bytes | memoryview](), 0
-    for part in queue:
-        if isinstance(part, FileRange) or (size := size + len(part)) > _GATHERED_BYTES:
-            return None, itertools.chain(head, [part], queue)
-        head.append(part)
-    return b"".join(head), head
 
 
 def reserve(fd: int, part: bytes | memoryview | FileRange) -> None:

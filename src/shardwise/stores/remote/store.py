@@ -98,7 +98,7 @@ class RemoteStore(Store):
         return list(dict.fromkeys(filter(None, map(self._relative, paths))))
 
     @contextmanager
-    def transaction(self, key: str, *, blind: bool = False) -> Iterator[Commit]:
+    def transaction(self, key: str) -> Iterator[Commit]:
         with self._connection.key_lock(self._prefix + key):
             yield functools.partial(self._commit, self._prefix + key)
 

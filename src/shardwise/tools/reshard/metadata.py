@@ -64,7 +64,7 @@ def withdraw(root: LocalStore, plan: Plan) -> None:
     def remove(path: str) -> None:
         if os.path.isdir(str(store := root.child(path))):
             for key in _OLD_KEYS:
-                store.unlink(key)
+                store.remove(key)
             store.sync()
 
     remove("")
@@ -94,7 +94,7 @@ def tidy(root: LocalStore, plan: Plan) -> None:
         folders: list[str] = []
         for key, _ in list(tree_below(store.root, store.concurrency, folders)):
             if aside and key.startswith(aside) and is_temporary(key):
-                store.unlink(key)
+                store.remove(key)
             elif aside and key.startswith(aside) and not is_deleted(key):
                 store.rename(key, f"c/{key.removeprefix(aside)}")
         for key in sorted(folders, reverse=True):
@@ -128,7 +128,7 @@ def remove_temporaries(root: LocalStore, plan: Plan) -> None:
     def clear(path: str) -> None:
         for name in (store := root.child(path)).names():
             if is_temporary(name) and name.startswith((*_OLD_KEYS, f"{JOURNAL_KEY}.")):
-                store.unlink(name)
+                store.remove(name)
 
     _each(root, clear, plan.new)
 

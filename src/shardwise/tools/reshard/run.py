@@ -248,7 +248,7 @@ class Resharding:
 
     def _delete(self, files: list[tuple[LocalStore, str]]) -> None:
         workers = max(self.root.concurrency, _DELETE_WORKERS)
-        run_all(lambda file: file[0].unlink(file[1]), files, workers)
+        run_all(lambda file: file[0].remove(file[1]), files, workers)
 
     def _add_levels(self, journal: Journal) -> None:
         waiting, job = dict(self._levels), replace(self._job, resume=self._is_resumed)
