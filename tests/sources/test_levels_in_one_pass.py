@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
+from support.plates import grid, tiled, write_plate
 
 import shardwise as sw
 from shardwise.copying import cascade
@@ -87,6 +88,20 @@ def test_only_the_seams_are_read_back_where_shards_cut_blocks(out, read_back):
     sw.convert(NOISE, out, **BY_PLANE | {"shards": (1, 24, 16), "levels": 2, "coarsen": 3})
     assert read_back == {NOISE.shape: 64 * 24 * 2 * 3}
     assert_means(out, NOISE, (1, 3, 3), 2)
+
+
+@pytest.mark.parametrize(("factor", "share"), [(2, 0), (3, 0.02)])
+def test_a_plates_first_level_is_laid_out_for_one_pass(
+    tmp_path, out, read_back, monkeypatch, factor, share
+):
+    monkeypatch.setattr(cascade, "_TASKS_PER_THREAD", 0)
+    field = (108, 128)
+    pixels = write_plate(raw := tmp_path / "raw", ["B03"], grid(4, 4, field), field, 1, 2)
+    well = tiled(pixels["B03"][:, 0, 0], 4)
+    plate = sw.convert(raw, out, levels=2, coarsen=factor, fsync=False)
+    assert plate["B/03/0/1"].shards == plate["B/03/0/0"].shards == (1, 2, *field)
+    assert sum(read_back.values()) <= share * well.size
+    assert_means(out / "B/03/0", well[None], (1, 1, factor, factor), 2)
 
 
 def test_a_level_that_would_leave_too_few_tasks_is_read_back(out, read_back):

@@ -1,6 +1,7 @@
 """Plan the layouts of a dataset, and how to fill each array within a memory budget."""
 
 import functools
+import math
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from shardwise.copying.any_array import stored_behind
-from shardwise.copying.block_size import Copy
+from shardwise.copying.block_size import Copy, round_up
 from shardwise.copying.dataset import Cells, Dataset
 from shardwise.copying.from_dask import suits_dask
 from shardwise.copying.raw_chunks import same_chunks
@@ -22,15 +23,23 @@ from shardwise.engine.write import shard_workers
 from shardwise.errors import ArgumentError
 from shardwise.format.axes import Names, PerAxis, spelled
 from shardwise.format.dtypes import has_fixed_size
-from shardwise.format.geometry import Shape, box_shape, whole_box
+from shardwise.format.geometry import Shape, box_shape, grid_shape, whole_box
 from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
 from shardwise.kernel import thread_count
-from shardwise.layout.choose import Chunks, Layout, Shards, best_layouts, gather_needs, within
+from shardwise.layout.choose import (
+    Chunks,
+    Layout,
+    Shards,
+    best_layouts,
+    gather_needs,
+    layout_with,
+    within,
+)
 from shardwise.layout.cost_model import StorageKind
 from shardwise.layout.growth import appended_needs
 from shardwise.layout.read_patterns import Reads, weighted
-from shardwise.layout.search import Needs
+from shardwise.layout.search import Needs, rank_chunks
 from shardwise.text import counted, first_of, format_size, printable, text_table
 
 # The parts of one shard that are on their way to an object store.
@@ -244,6 +253,11 @@ def plan_dataset(
     except ArgumentError:  # Such as a `max_files` that leaves no file for each field.
         chosen = best_layouts(needs, max_files, _other_files(dataset))
     layouts = dict(zip(outlines, chosen, strict=True))
+    if max_files is None and storage == "local":
+        for path, derived in dataset.derived.items():
+            parent = derived.parent
+            if parent in dataset.fields and not stored_behind(dataset.arrays[parent].cells):
+                layouts[path] = _over_whole_shards(layouts[path], layouts[parent])
     if spanning := [path for path in dataset.fields if _spans_fields(dataset, layouts, path)]:
         warnings.warn(
             f"With these settings, the shards of {first_of(spanning)} span fields of view "
@@ -252,6 +266,23 @@ def plan_dataset(
             stacklevel=2,
         )
     return layouts
+
+
+@functools.lru_cache(256)
+def _over_whole_shards(level: Layout, parent: Layout) -> Layout:
+    """Shards as deep as the parent's, and chunks that nest with those, where the user chose none.
+
+    Both levels can then be written in one pass. Left alone, a level has shards of a few whole
+    planes, each of which needs every field of a well.
+    """
+    needs, shards = level.needs, parent.geometry.shards
+    if needs.shards is None or any((*needs.chunks, *needs.shards, *needs.writes)):
+        return level
+    factors = grid_shape(parent.needs.shape, needs.shape)
+    units = tuple(n // math.gcd(n, f) for n, f in zip(shards, factors, strict=True))
+    chunks = rank_chunks(replace(needs, writes=units))[0]
+    clipped = tuple(map(min, shards, map(round_up, needs.shape, chunks)))
+    return layout_with(replace(needs, shards=clipped), chunks)
 
 
 def _spans_fields(dataset: Dataset, layouts: Mapping[str, Layout], path: str) -> bool:
