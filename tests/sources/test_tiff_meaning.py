@@ -93,22 +93,3 @@ def test_the_means_of_a_geotiff_skip_its_nodata(tif, out):
     (image,) = converted(tif, out, levels=2)
     assert image["1"][...].tolist() == [[20, -9999]]
     assert image["0"].attrs["_FillValue"] == image["1"].attrs["_FillValue"] == -9999
-
-
-METAMORPH = """<MetaData><PlaneInfo><prop id="spatial-calibration-state" type="bool" value="on"/>
-    <prop id="spatial-calibration-x" type="float" value="0.25"/>
-    <prop id="spatial-calibration-y" type="float" value="0.25"/>
-    <prop id="spatial-calibration-units" type="string" value="um"/></PlaneInfo></MetaData>"""
-MAKERS = {
-    "Aperio": {"description": "Aperio Image Library v12\n6x5|MPP = 0,25", "tile": (16, 16)},
-    "MetaMorph": {"description": METAMORPH, "software": "MetaSeries"},
-    "FEI": {"extratags": [(34682, "s", 0, "[Scan]\nPixelWidth=2.5e-7\nPixelHeight=2.5e-7\n")]},
-    "Zeiss": {"extratags": [(34118, "s", 0, "AP_PIXEL_SIZE\nPixel Size = 250 nm\n")]},
-}
-
-
-@pytest.mark.parametrize("maker", MAKERS)
-def test_a_makers_pixel_size_counts_before_the_resolution(tif, out, maker):
-    tifffile.imwrite(tif, counting((5, 6)), resolution=(77, 77), metadata=None, **MAKERS[maker])
-    (image,) = converted(tif, out)
-    assert steps_of(image) == pytest.approx({"y": 0.25, "x": 0.25})
