@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from posixpath import join, normpath
 from typing import Any, NamedTuple
 
 from shardwise.errors import MetadataError
@@ -154,6 +155,11 @@ def read_level(dataset: Document, rank: int, shared: Sequence[Document] = ()) ->
             scale = [a * b for a, b in zip(scale, factors, strict=True)]
             translation = [a * b + c for a, b, c in zip(translation, factors, shifts, strict=True)]
     return Level(str(dataset["path"]), tuple(scale), tuple(translation))
+
+
+def member_path(group: str, name: object) -> str:
+    """The path of what a group's keys name. Writers also spell a level 0, "/0" or "./0"."""
+    return normpath(join(group, str(name).lstrip("/")))
 
 
 def first_level_path(attributes: Mapping[str, Any]) -> str:

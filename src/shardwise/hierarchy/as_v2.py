@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from posixpath import join, normpath
+from posixpath import join
 from typing import Any
 
 import numcodecs
@@ -142,7 +142,7 @@ class V2Dataset:
     @classmethod
     def of(cls, dataset: Dataset) -> "V2Dataset":
         levels = {
-            normpath(join(path, level))
+            ome.member_path(path, level)
             for path, attributes in dataset.groups.items()
             for multiscale in ome.multiscales_of(attributes)
             for level in ome.level_paths(multiscale)

@@ -7,7 +7,7 @@ import warnings
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
-from posixpath import basename, dirname, join, normpath, split
+from posixpath import basename, dirname, join, split
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from shardwise.copying.dataset import Dataset
 from shardwise.format import ome
 from shardwise.format.documents import Document
+from shardwise.format.ome import member_path
 
 
 def upgraded(dataset: Dataset) -> Dataset:
@@ -40,7 +41,7 @@ class _Upgrade:
         self.arrays, self._groups = dict(dataset.arrays), dataset.groups
         self.notes: dict[str, set[str]] = defaultdict(set)  # A plate repeats each in every well.
         self._wells = {
-            _member(path, well)
+            member_path(path, well)
             for path, attributes in self._groups.items()
             for well in ome.well_paths(attributes)
         }
@@ -90,7 +91,7 @@ class _Upgrade:
         return any(self._has_level(path, level) for entry in entries for level in entry["datasets"])
 
     def _has_level(self, path: str, level: Document) -> bool:
-        return _member(path, level["path"]) in self.arrays
+        return member_path(path, level["path"]) in self.arrays
 
     def _old_keys(self, path: str) -> list[str]:
         """Words such as "labels" or "plate" are OME's only where they have OME's form."""
@@ -111,7 +112,7 @@ class _Upgrade:
     def _mended(self, path: str, keys: Document) -> Document:
         for multiscale in keys.get("multiscales", []):
             self._mend_levels(path, multiscale)
-            first = self.arrays[_member(path, multiscale["datasets"][0]["path"])]
+            first = self.arrays[member_path(path, multiscale["datasets"][0]["path"])]
             if basename(dirname(path)) == "labels" and first.cells.dtype.kind not in "iu":
                 self.notes["OME-Zarr's labels are integers, but this keeps its type"].add(path)
         if "omero" in keys:
@@ -125,7 +126,9 @@ class _Upgrade:
                 keys["well"] = {"images": [{"path": name} for name in images]}
                 self.notes["the well did not list its images, and now does"].add(path)
             if "labels" in keys or (basename(path) == "labels" and self._is_image(split(path)[0])):
-                present = [n for n in keys.get("labels", []) if _member(path, n) in self._groups]
+                present = [
+                    n for n in keys.get("labels", []) if member_path(path, n) in self._groups
+                ]
                 if (present or images) != keys.get("labels"):
                     self.notes["the list of labels now names those that are there"].add(path)
                 keys["labels"] = present or images
@@ -135,7 +138,7 @@ class _Upgrade:
         levels = [level for level in multiscale["datasets"] if self._has_level(path, level)]
         if levels != multiscale["datasets"]:
             self.notes["levels that have no array are no longer listed"].add(path)
-        paths = [_member(path, level["path"]) for level in levels]
+        paths = [member_path(path, level["path"]) for level in levels]
         largest = self.arrays[paths[0]].cells.shape
         axes = ome.read_axes({"axes": ome.AXIS_ORDER[-len(largest) :]} | multiscale)
         multiscale |= {"axes": list(axes), "datasets": levels}
@@ -144,7 +147,7 @@ class _Upgrade:
             if len(node.cells.shape) != len(axes):
                 raise ValueError(f"{len(axes)} axes for an array of shape {node.cells.shape}")
             self.arrays[member] = replace(node, dimension_names=tuple(a["name"] for a in axes))
-            if level["path"] != (name := _member("", level["path"])):
+            if level["path"] != (name := member_path("", level["path"])):
                 self.notes["the levels' paths are now plain names, as text"].add(path)
                 level["path"] = name
             if not level.get("coordinateTransformations"):
@@ -180,7 +183,7 @@ class _Upgrade:
 
     def _mend_channels(self, path: str, keys: Document) -> None:
         first = keys["multiscales"][0]["datasets"][0]["path"]
-        dtype = self.arrays[_member(path, first)].cells.dtype
+        dtype = self.arrays[member_path(path, first)].cells.dtype
         before = copy.deepcopy(keys["omero"])
         for channel in keys["omero"].setdefault("channels", []):
             color = str(channel.get("color")).removeprefix("#")
@@ -195,10 +198,6 @@ class _Upgrade:
             positions = ome.well_positions({"plate": plate}, path)
             for well in plate["wells"]:
                 well |= zip(indexes, positions[str(well["path"])], strict=True)
-
-
-def _member(path: str, name: Any) -> str:
-    return normpath(join(path, str(name).lstrip("/")))
 
 
 def whole_window(window: Document, dtype: np.dtype[Any]) -> Document:

@@ -4,7 +4,7 @@ import csv
 import warnings
 from collections import defaultdict
 from dataclasses import replace
-from posixpath import basename, dirname, join, normpath
+from posixpath import basename, dirname
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,7 @@ def _largest_level(dataset: Dataset, path: str, spans: _Spans) -> dict[str, dict
     image = ome.read_image(dataset.groups[path], path)
     assert image
     level, rank = image.levels[0], len(image.axes)
-    member = normpath(join(path, level.path))
+    member = ome.member_path(path, level.path)
     shape, field = dataset.arrays[member].cells.shape, {}
     names = [str(name).lower() for name in image.names]
     for name, usual in [("y", rank - 2), ("x", rank - 1)]:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from posixpath import basename, dirname, join, normpath
+from posixpath import basename, dirname, join
 from typing import Literal, SupportsIndex
 
 from shardwise.copying.dataset import ArrayNode, Dataset, DerivedNode
@@ -21,6 +21,7 @@ from shardwise.format.geometry import Shape, grid_shape
 from shardwise.ome.calibration import Channel, channel_keys
 from shardwise.ome.downsample import Coarsened, Method
 from shardwise.ome.windows import marks_of, missing_of, sample_windows
+from shardwise.text import first_of
 
 Levels = int | Literal["auto"]
 
@@ -71,9 +72,8 @@ def with_label_levels(dataset: Dataset) -> Dataset:
             if owner != path and ome.version_of(attributes) == ome.VERSION:
                 continue_label(result, path, ome.read_image(dataset.groups[owner], owner))
     if labels := sorted(p for p in result.groups if result.groups[p] is not dataset.groups[p]):
-        more = f" and {len(labels) - 1} more" if len(labels) > 1 else ""
         warnings.warn(
-            f"{join(dataset.where, labels[0])}{more}: the label has fewer levels than "
+            f"{join(dataset.where, first_of(labels))}: the label has fewer levels than "
             "its image, so a conversion adds the others.",
             stacklevel=2,
         )
@@ -176,17 +176,13 @@ def owner_of(path: str, images: Container[str]) -> str:
 
 
 def _lengths(dataset: Dataset, path: str, image: ome.Image, level: ome.Level) -> dict[str, int]:
-    node = dataset.arrays.get(_level_path(path, level))
+    node = dataset.arrays.get(ome.member_path(path, level.path))
     if node is None or len(node.cells.shape) != len(image.axes):
         raise MetadataError(
             f"{join(dataset.where, path)}: the level {level.path!r} is no array "
             f"with the axes {image.names}."
         )
     return dict(zip(image.names, node.cells.shape, strict=True))
-
-
-def _level_path(path: str, level: ome.Level) -> str:
-    return normpath(join(path, level.path))
 
 
 def _check_axis_names(coarsen: PerAxis, images: Mapping[str, ome.Image]) -> None:
@@ -226,7 +222,7 @@ def _replace_levels(
     multiscale, *others = ome.multiscales_of(dataset.groups[path])
     shared = {name for other in others for name in ome.level_paths(other)}
     for old in set(ome.level_paths(multiscale)[1:]) - shared:
-        dataset.arrays.pop(normpath(join(path, old)), None)
+        dataset.arrays.pop(ome.member_path(path, old), None)
     attributes = ome.without_coarser_levels(dataset.groups[path])
     added, method = _add_levels(dataset, path, image, attributes, steps, is_label)
     dataset.groups[path] = ome.with_more_levels(attributes, added, method)
@@ -253,14 +249,17 @@ def _add_levels(
     """After the last level that `attributes` list, one for each of the `steps`' factors."""
     where, added = join(dataset.where, path), []
     *_, level = listed = ome.own_levels(attributes, len(image.axes))
-    parent, shape = _level_path(path, level), tuple(_lengths(dataset, path, image, level).values())
+    parent, shape = (
+        ome.member_path(path, level.path),
+        tuple(_lengths(dataset, path, image, level).values()),
+    )
     method, derived = _method(dataset.arrays[parent], is_label, where), {}
     meaning = {key: v for key, v in dataset.arrays[parent].attributes.items() if key in _MEANING}
     marked = marks_of(dataset.arrays[parent])
     for number, by_name in enumerate(steps, len(listed)):
         factors = _factors(image, shape, by_name, where)
         level = level.coarsened(_level_name(image.levels[0].path, number), factors)
-        shape, new = grid_shape(shape, factors), _level_path(path, level)
+        shape, new = grid_shape(shape, factors), ome.member_path(path, level.path)
         if new in dataset.arrays or new in dataset.groups or new in dataset.files:
             raise ExistsError(
                 f"{where}: {level.path!r} is in the way of level {number}. Rename it."

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from posixpath import basename, join, normpath
+from posixpath import basename
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,7 +82,7 @@ class ImageSummary:
         for path, attributes in self.groups.items():
             with suppress(MetadataError):
                 image = ome.read_image(attributes, path)
-                if image and _member(path, image.levels[0]) in self.arrays:
+                if image and ome.member_path(path, image.levels[0].path) in self.arrays:
                     yield path, image
 
     def _plate_rows(self) -> Iterator[_Row]:
@@ -92,7 +92,7 @@ class ImageSummary:
                 yield f"plate {printable(path)}".strip(), listed
 
     def _image_rows(self, path: str, image: ome.Image) -> Iterator[_Row]:
-        members = (_member(path, level) for level in image.levels)
+        members = (ome.member_path(path, level.path) for level in image.levels)
         levels = [self.arrays[member] for member in members if member in self.arrays]
         (shape, dtype), coarsest = levels[0], levels[-1].shape
         yield "", f"{tuple(shape)} {dtype}, axes {', '.join(map(str, image.names))}"
@@ -143,7 +143,3 @@ def describe_plan(dataset: Dataset, layouts: Mapping[str, Layout]) -> str:
     summary = ImageSummary.of(dataset)
     table = describe_layouts(dataset, layouts, summary.outside_tables(layouts))
     return f"{summary}\n\n{table}".lstrip()
-
-
-def _member(path: str, level: ome.Level) -> str:
-    return normpath(join(path, level.path.lstrip("/")))

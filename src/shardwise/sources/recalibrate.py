@@ -3,7 +3,7 @@
 import copy
 from dataclasses import replace
 from functools import partial
-from posixpath import join, normpath
+from posixpath import join
 
 from shardwise.copying.any_array import stored_behind
 from shardwise.copying.dataset import ArrayNode, Dataset
@@ -96,7 +96,7 @@ def _with_corrected_images(
         owner, place = owner_of(path, images), join(where, path).rstrip("/")
         if ome.version_of(groups[path]) != ome.VERSION:
             raise ArgumentError(f"{place} is not OME-Zarr {ome.VERSION}, so it is not corrected.")
-        members = [normpath(join(path, level.path)) for level in image.levels]
+        members = [ome.member_path(path, level.path) for level in image.levels]
         cells = arrays[members[0]].cells
         names = _renamed(images[owner], corrections, place)
         letters = [names.get(name, name) for name in image.names]

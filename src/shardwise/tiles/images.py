@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from posixpath import basename, dirname, join, normpath
+from posixpath import basename, dirname, join
 from typing import Any
 
 from shardwise.array import Array, stored_of
@@ -104,7 +104,7 @@ def _image_groups(dataset: Dataset) -> list[str]:
 
 
 def _level(dataset: Dataset, group: str, name: str) -> InputImage:
-    if (node := dataset.arrays.get(path := normpath(join(group, name)))) is None:
+    if (node := dataset.arrays.get(path := ome.member_path(group, name))) is None:
         raise MemberNotFoundError(f"{dataset.places[0].child(group)} lacks its level {name!r}.")
     assert isinstance(node.cells, Array)
     names = node.dimension_names

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from posixpath import join, normpath
 from typing import IO, Any, Self
 
 import numpy as np
@@ -64,7 +63,7 @@ def write_tiff(dataset: Dataset, target: TiffTarget, job: Job) -> None:
     attributes = dataset.groups[path]
     image = ome.read_image(attributes, where)
     assert image
-    paths = [normpath(join(path, level.path)) for level in image.levels]
+    paths = [ome.member_path(path, level.path) for level in image.levels]
     if paths[0] not in dataset.arrays:
         raise MetadataError(f"{where} lacks the array {paths[0]!r} that its multiscales name.")
     nodes = [dataset.arrays[path] for path in paths if path in dataset.arrays]
