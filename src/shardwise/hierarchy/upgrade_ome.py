@@ -16,6 +16,7 @@ from shardwise.copying.dataset import Dataset
 from shardwise.format import ome
 from shardwise.format.documents import Document
 from shardwise.format.ome import member_path
+from shardwise.text import first_of
 
 
 def upgraded(dataset: Dataset) -> Dataset:
@@ -30,9 +31,8 @@ def upgraded(dataset: Dataset) -> Dataset:
         own = groups[path] = upgrade.match_version(path, groups[path], above)
         models[path] = own if ome.multiscales_of(own) or not ome.has_keys(above) else above
     for note, paths in upgrade.notes.items():
-        more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
-        where = join(str(dataset.places[0]), min(paths))
-        warnings.warn(f"{where}{more}, mended on reading: {note}.", stacklevel=2)
+        where = join(dataset.where, first_of(sorted(paths)))
+        warnings.warn(f"{where}, mended on reading: {note}.", stacklevel=2)
     return replace(dataset, arrays=upgrade.arrays, groups=groups)
 
 

@@ -249,10 +249,8 @@ def _add_levels(
     """After the last level that `attributes` list, one for each of the `steps`' factors."""
     where, added = join(dataset.where, path), []
     *_, level = listed = ome.own_levels(attributes, len(image.axes))
-    parent, shape = (
-        ome.member_path(path, level.path),
-        tuple(_lengths(dataset, path, image, level).values()),
-    )
+    parent = ome.member_path(path, level.path)
+    shape = tuple(_lengths(dataset, path, image, level).values())
     method, derived = _method(dataset.arrays[parent], is_label, where), {}
     meaning = {key: v for key, v in dataset.arrays[parent].attributes.items() if key in _MEANING}
     marked = marks_of(dataset.arrays[parent])

@@ -26,7 +26,7 @@ from shardwise.sources.netcdf.in_bucket import RemoteFile, find_files, has_wildc
 from shardwise.sources.planes.pattern import Pattern
 from shardwise.sources.recalibrate import corrected
 from shardwise.stats.format.manifest import KEY
-from shardwise.stores import StorageOptions, check_no_nul, open_store
+from shardwise.stores import StorageOptions, checked_location, open_store
 from shardwise.stores.base import Access, Store
 from shardwise.text import printable
 
@@ -97,7 +97,7 @@ def open_dataset(
 ) -> Dataset:
     """As `open_source`. Each node has the attributes that it needs in Zarr v3."""
     for path in source if isinstance(source, list | tuple) else [source]:
-        check_no_nul(path)
+        checked_location(path)
     corrections = Corrections.parse(axes, scale, channels)
     if pattern is not None and not (is_files(source) or _is_local(source)):
         raise ArgumentError("A pattern needs a local folder, a glob or a list of files.")

@@ -16,7 +16,7 @@ from shardwise.stores.remote import open_remote
 
 StorageOptions = Mapping[str, Any] | None
 
-_ZIP_SUFFIXES = (".zip", ".ozx")
+ZIP_SUFFIXES = (".zip", ".ozx")
 
 
 def open_store(location: Any, access: Access, storage_options: StorageOptions = None) -> Store:
@@ -25,9 +25,8 @@ def open_store(location: Any, access: Access, storage_options: StorageOptions = 
         return location
     if not isinstance(location, str | os.PathLike):
         return _open_zarr_object(location, access, storage_options)
-    if not (text := os.fsdecode(location)):
+    if not (text := checked_location(location)):
         raise ArgumentError("Expected a path, a URL or a zarr-python object, not ''.")
-    check_no_nul(text)
     if match := re.match(r"file:(//(localhost)?)?(?=/)", text, re.IGNORECASE):
         text = unquote(text[match.end() :])
     elif re.match(r"\s*[A-Za-z][\w+.:-]*://", text):
@@ -47,10 +46,12 @@ def is_zarr_store(given: Any) -> bool:
     return bool(zarr and isinstance(given, zarr.abc.store.Store | zarr.storage.StorePath))
 
 
-def check_no_nul(location: Any) -> None:
+def checked_location(location: Any) -> str:
+    """A path or URL as text, and "" for anything else."""
     text = os.fsdecode(location) if isinstance(location, str | os.PathLike) else ""
     if "\0" in text or re.match(r"(?i)file:.*%00", text):  # A URL may hold a secret: not quoted.
         raise ArgumentError("A path or URL cannot hold a NUL character.")
+    return text
 
 
 def _open_path(path: Path, access: Access) -> Store:
@@ -60,7 +61,7 @@ def _open_path(path: Path, access: Access) -> Store:
 
         holder = LocalStore(str(found.parent), Access())
         return open_zip(holder, found.name, str(path.relative_to(found)), access)
-    if access.write and found != path and path.suffix.lower() in _ZIP_SUFFIXES:
+    if access.write and found != path and path.suffix.lower() in ZIP_SUFFIXES:
         from shardwise.stores.zip.store import zip_is_read_only
 
         raise zip_is_read_only(str(path))
@@ -77,7 +78,7 @@ def _nearest(path: Path) -> tuple[Path, bool]:
 
 def _is_zip(file: Path) -> bool:
     with file.open("rb") as content:
-        return file.suffix.lower() in _ZIP_SUFFIXES or content.read(4) == b"PK\x03\x04"
+        return file.suffix.lower() in ZIP_SUFFIXES or content.read(4) == b"PK\x03\x04"
 
 
 def _open_url(url: str, access: Access, storage_options: StorageOptions) -> Store:
@@ -86,7 +87,7 @@ def _open_url(url: str, access: Access, storage_options: StorageOptions) -> Stor
     # Asking the server about every name on the way would cost each open a request.
     while (parent := place.parent()) is not None:
         name = str(place).removeprefix(str(parent)).strip("/")
-        if name.lower().endswith(_ZIP_SUFFIXES) and parent.stat(name):
+        if name.lower().endswith(ZIP_SUFFIXES) and parent.stat(name):
             from shardwise.stores.zip.store import open_zip
 
             return open_zip(parent, name, inside, access)

@@ -117,15 +117,15 @@ class Store(ABC):
         A negative `start` comes without `stop`. Raises Conflict if `version` is not current.
         """
 
-    def stream(self, key: str) -> Iterator[memoryview]:
+    def stream(self, key: str, part_bytes: int = request_bytes) -> Iterator[memoryview]:
         """A value of any size in parts, all of one version. Raises Conflict if that changes."""
-        found, at = self.read(key, 0, self.request_bytes), 0
+        found, at = self.read(key, 0, part_bytes), 0
         while found:
             yield found.data
             at += len(found.data)
             if at >= found.size:
                 return
-            found = self.read(key, at, at + self.request_bytes, found.version)
+            found = self.read(key, at, at + part_bytes, found.version)
         raise StoreError(f"{self}/{key} was deleted while it was read.")
 
     def reads_ranges(self) -> bool:

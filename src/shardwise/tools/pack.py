@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import json
-import os
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -30,18 +30,18 @@ from shardwise.nodes.documents import (
     publish_node,
     read_node,
 )
-from shardwise.stores import StorageOptions, check_no_nul
-from shardwise.stores.base import ANY_VERSION, Access, Conflict, Entry, Part, Store, Version
+from shardwise.stores import ZIP_SUFFIXES, StorageOptions, checked_location
+from shardwise.stores.base import Access, Conflict, Entry, Part, Store
 from shardwise.stores.local.files import File, FileRange, part_length
 from shardwise.stores.local.store import LocalStore
 from shardwise.stores.local.trees import remove_tree
 from shardwise.stores.strays import is_stray
 from shardwise.stores.zip.records import ZipEntry, end_records
 from shardwise.stores.zip.store import open_zip
-from shardwise.threads import run_all
+from shardwise.threads import map_all
 
-# Files are fetched side by side in batches. What is larger than a batch goes through a file.
 _RECORD_BYTES = 256  # More than an entry's two records take beside its name.
+# Files are fetched side by side in batches. What is larger than a batch goes through a file.
 _BATCH_FILES = 64
 _BATCH_BYTES = 32 << 20
 
@@ -88,7 +88,7 @@ def pack(
 
 
 def is_archive_name(target: Any) -> bool:
-    return _location(target).lower().endswith((".ozx", ".zip"))
+    return checked_location(target).rstrip("/").lower().endswith(ZIP_SUFFIXES)
 
 
 class _ArchiveFile(FileTarget):
@@ -103,7 +103,9 @@ class _ArchiveFile(FileTarget):
     ) -> None:
         if not is_archive_name(target):
             raise ArgumentError("The target must be a path or URL that ends in .ozx or .zip.")
-        folder, name = folder_and_name(_location(target), access, storage_options)
+        folder, name = folder_and_name(
+            checked_location(target).rstrip("/"), access, storage_options
+        )
         super().__init__(folder, name, overwrite, reads)
         if name.lower().endswith(".ozx"):
             if not is_ome:
@@ -175,11 +177,6 @@ class ArchiveTarget:
         self._journal.store.clear(keep=self._journal.own_keys)
 
 
-def _location(target: Any) -> str:
-    check_no_nul(target)
-    return os.fsdecode(target).rstrip("/") if isinstance(target, str | os.PathLike) else ""
-
-
 def _ome_version(root: Document) -> str | None:
     version = ome.version_of(root.get("attributes") or {}) if root["zarr_format"] == 3 else None
     return version if isinstance(version, str) and len(version) < 100 else None
@@ -211,12 +208,14 @@ def _archive_parts(
 ) -> Iterator[Part]:
     directory, offset = bytearray(), 0
     for batch in _batches(entries):
-        for key, (part, crc32) in _fetch_all(store, batch).items():
-            record = ZipEntry(_utf8(store, key), part_length(part), crc32, offset)
+        contents = map_all(functools.partial(_fetch, store), batch, store.concurrency)
+        for entry, (part, crc32) in zip(batch, contents, strict=True):
+            record = ZipEntry(_utf8(store, entry.key), part_length(part), crc32, offset)
             yield (header := record.local_header())
             yield part
             directory += record.directory_record()
             offset += len(header) + record.size
+        del contents  # Before the next batch is fetched.
         advance(len(batch))
     yield memoryview(directory)
     yield end_records(len(entries), offset, len(directory), comment)
@@ -234,44 +233,23 @@ def _batches(entries: list[Entry]) -> Iterator[list[Entry]]:
     yield batch
 
 
-def _fetch_all(store: Store, batch: list[Entry]) -> dict[str, _Content]:
-    contents = {}
-
-    def fetch(entry: Entry) -> None:
-        try:
-            contents[entry.key] = _fetch(store, entry)
-        except Conflict:
-            raise StoreError(
-                f"{store}: {entry.key!r} changed while it was packed. Stop its writers first."
-            ) from None
-
-    run_all(fetch, batch, store.concurrency)
-    return {entry.key: contents[entry.key] for entry in batch}
-
-
 def _fetch(store: Store, entry: Entry) -> _Content:
     """A header holds the checksum of what follows it, so a value is gone through twice."""
-    if entry.size <= _BATCH_BYTES:
-        if (found := store.read(entry.key)) is None:
-            raise Conflict
-        return _Content(found.data, zlib.crc32(found.data))
-    if (file := store.open(entry.key) if store.has_files else _download(store, entry)) is None:
-        raise Conflict
-    whole, crc32 = FileRange(file, 0, file.size), 0
-    for piece in whole.pieces():
-        crc32 = zlib.crc32(piece, crc32)
-    return _Content(whole, crc32)
+    with suppress(Conflict):
+        if entry.size <= _BATCH_BYTES:
+            if found := store.read(entry.key):
+                return _Content(found.data, zlib.crc32(found.data))
+        elif file := store.open(entry.key) if store.has_files else _download(store, entry.key):
+            whole, crc32 = FileRange(file, 0, file.size), 0
+            for piece in whole.pieces():
+                crc32 = zlib.crc32(piece, crc32)
+            return _Content(whole, crc32)
+    raise StoreError(f"{store}: {entry.key!r} changed while it was packed. Stop its writers first.")
 
 
-def _download(store: Store, entry: Entry) -> File:
-    version: Version = ANY_VERSION
+def _download(store: Store, key: str) -> File:
     with tempfile.NamedTemporaryFile() as copy:
-        for start in range(0, entry.size, _BATCH_BYTES):
-            found = store.read(entry.key, start, start + _BATCH_BYTES, version)
-            if found is None or found.size != entry.size:
-                raise Conflict
-            copy.write(found.data)
-            version = found.version
+        copy.writelines(store.stream(key, _BATCH_BYTES))
         copy.flush()
         return File(copy.name)  # It stays readable after its name is gone.
 

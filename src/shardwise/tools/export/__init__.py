@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 from shardwise.errors import ArgumentError, needs_extra
 from shardwise.jobs.runner import Job
 from shardwise.sources import open_dataset
-from shardwise.stores import StorageOptions, check_no_nul, open_store
+from shardwise.stores import StorageOptions, checked_location, open_store
 from shardwise.stores.base import Access
 from shardwise.text import Size, parse_size
 from shardwise.tools.convert import check_folder_name
@@ -48,8 +47,7 @@ def export(
         array([3, 4, 5], dtype=uint16)
     """
     job = Job(parse_size(memory, "memory"), overwrite=overwrite, progress=progress)
-    check_no_nul(target)
-    name = os.fsdecode(target).rstrip("/") if isinstance(target, str | os.PathLike) else ""
+    name = checked_location(target).rstrip("/")
     if _chosen_format(format, name) == "ome-tiff":
         with needs_extra("tiff"):
             from shardwise.tools.export.ome_tiff import TiffTarget, write_tiff
