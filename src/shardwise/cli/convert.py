@@ -9,7 +9,7 @@ import typer
 from shardwise.cli import options
 from shardwise.cli.output import say
 from shardwise.errors import ArgumentError
-from shardwise.text import format_size, parse_size
+from shardwise.text import counted, format_size, parse_size
 
 if TYPE_CHECKING:
     from shardwise.copying.copier import DatasetCopy
@@ -59,7 +59,6 @@ def command(
 ) -> None:
     """Copy an array or a whole dataset to sharded Zarr v3."""
     from humanfriendly import format_timespan
-    from humanfriendly.text import pluralize
 
     from shardwise.jobs.runner import Job
     from shardwise.sources import open_dataset
@@ -84,7 +83,7 @@ def command(
         added, revised = conversion.count() if dry_run else conversion.write("Appending")
         verb = "Would add" if dry_run else "Added"
         say(
-            f"{verb} {pluralize(added, 'step')} to {conversion.target}, "
+            f"{verb} {counted(added, 'step')} to {conversion.target}, "
             f"which had {revised:,} of the source's already."
         )
         return
@@ -93,7 +92,7 @@ def command(
         return
     conversion.write("Converting")
     say(
-        f"Wrote {conversion.target}: {pluralize(len(conversion.fills), 'array')} "
+        f"Wrote {conversion.target}: {counted(len(conversion.fills), 'array')} "
         f"in {format_timespan(time.monotonic() - start)}."
     )
 
@@ -109,8 +108,6 @@ def _parse_levels(text: str | None) -> Any:
 
 
 def _print_plan(conversion: "DatasetCopy") -> None:
-    from humanfriendly.text import pluralize
-
     from shardwise.format.compressors import describe_codecs
     from shardwise.ome.summary import describe_plan
 
@@ -121,9 +118,9 @@ def _print_plan(conversion: "DatasetCopy") -> None:
         if fill.route
     )
     for method, count in methods.most_common():
-        say(f"{pluralize(count, 'array')}: {method}.")
+        say(f"{counted(count, 'array')}: {method}.")
     if carried := len(conversion.dataset.files):
-        say(f"{pluralize(carried, 'other file')}: copied unchanged.")
+        say(f"{counted(carried, 'other file')}: copied unchanged.")
     say(f"Nothing was written to {conversion.target}.")
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardwise.errors import MetadataError, muted
 from shardwise.format.codecs import Pipeline, split_transposes
-from shardwise.format.documents import V2_ARRAY_KEY, V3_KEY, named
+from shardwise.format.documents import named
 from shardwise.format.dtypes import for_zarr_python
 from shardwise.format.geometry import Shape
 from shardwise.format.metadata import ArrayMetadata
@@ -44,9 +44,7 @@ class ForeignCodec:
         self._is_blosc = isinstance(last, dict) and last.get("id", last.get("name")) == "blosc"
         self._where = where
         self._key = ".".join("0" * len(chunks)) or "0"
-        self._document = {
-            V3_KEY if metadata.zarr_format == 3 else V2_ARRAY_KEY: json.dumps(document)
-        }
+        self._document = {metadata.document_key: json.dumps(document)}
         try:
             with muted():  # That a codec awaits a specification.
                 self._metadata = self._open()

@@ -79,8 +79,10 @@ def is_array(document: Document) -> bool:
     )
 
 
-def v2_files(document: Document) -> dict[str, Document]:
-    """The two files of a v2 document by their keys. The last one makes the node open."""
+def node_files(document: Document) -> dict[str, Document]:
+    """The files of a document by their keys. The last one makes the node open."""
+    if document["zarr_format"] != 2:
+        return {V3_KEY: document}
     own = {key: value for key, value in document.items() if key != "attributes"}
     key = V2_ARRAY_KEY if is_array(document) else V2_GROUP_KEY
     return {V2_ATTRIBUTES_KEY: document.get("attributes") or {}, key: own}

@@ -21,7 +21,7 @@ from shardwise.format.codecs import (
     v3_pipeline,
 )
 from shardwise.format.compressors import CRC32C, LITTLE_ENDIAN, Compressors, chunk_codecs
-from shardwise.format.documents import Document, named, to_json
+from shardwise.format.documents import V2_ARRAY_KEY, V3_KEY, Document, named, to_json
 from shardwise.format.dtypes import dump_type, has_fixed_size, parse_type
 from shardwise.format.geometry import Geometry, Shape, ravel, unravel
 from shardwise.format.shard_index import IndexFormat
@@ -47,6 +47,10 @@ class ArrayMetadata:
     @property
     def zarr_format(self) -> int:
         return int(self.document["zarr_format"])
+
+    @property
+    def document_key(self) -> str:
+        return V3_KEY if self.zarr_format == 3 else V2_ARRAY_KEY
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -21,7 +21,7 @@ from shardwise.errors import muted
 from shardwise.format import ome
 from shardwise.format.cf import mark_cell
 from shardwise.format.codecs import SHUFFLES, Pipeline
-from shardwise.format.documents import Document, to_json, v2_files
+from shardwise.format.documents import Document, node_files, to_json
 from shardwise.format.dtypes import has_fixed_size, parse_type, storable_dtype
 from shardwise.format.geometry import (
     Box,
@@ -168,7 +168,7 @@ class V2Dataset:
         files = {
             join(path, key): file
             for path, document in sorted(self.documents.items())
-            for key, file in v2_files(document).items()
+            for key, file in node_files(document).items()
         }
         return {"zarr_consolidated_format": 1, "metadata": files}
 

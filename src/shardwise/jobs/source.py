@@ -7,7 +7,6 @@ import numpy as np
 from shardwise.engine.list_shards import list_array
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import StoreError
-from shardwise.format.documents import V2_ARRAY_KEY, V3_KEY
 from shardwise.stores.base import Store
 
 
@@ -32,7 +31,7 @@ class Source(NamedTuple):
     @classmethod
     def unlisted(cls, array: StoredArray) -> "Source":
         """An array whose shards may come and go. It has no fingerprint."""
-        return cls(array.store, V3_KEY if array.metadata.zarr_format == 3 else V2_ARRAY_KEY)
+        return cls(array.store, array.metadata.document_key)
 
     @classmethod
     def of_file(cls, store: Store, key: str) -> "Source":

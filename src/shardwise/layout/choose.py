@@ -106,9 +106,6 @@ def gather_needs(
     if math.prod(filter(None, shape)) > limits.MAX_CHUNKS * limits.MAX_CHUNK_BYTES:
         raise ArgumentError(f"shape {shape} takes over {limits.MAX_CHUNKS:,} chunks, the limit.")
 
-    def given(value: Any, what: str) -> Lengths:
-        return (None,) * rank if is_auto(value) else per_axis(value, rank, names, what)
-
     least = _MIN_CHUNK_BYTES
     if not (boxes := resolve_reads(reads, extent, names)):
         boxes = resolve_reads(likely_reads(shape, names), extent, names)
@@ -116,14 +113,14 @@ def gather_needs(
         plane = math.prod(resolve_reads("planes", extent, names)[0].shape)
         if len(boxes) == 1 and plane >= _MIN_VIEWED_PLANE_CELLS:
             least = min(least, plane * itemsize)  # More would only add other planes to a view.
-    units = zip(given(writes, "writes"), extent, strict=True)
+    units = zip(given_lengths(writes, rank, names, "writes"), extent, strict=True)
     needs = Needs(
         shape,
         itemsize,
         boxes,
         tuple(unit if unit and unit < length else None for unit, length in units),
-        given(chunks, "chunks"),
-        None if shards is None else given(shards, "shards"),
+        given_lengths(chunks, rank, names, "chunks"),
+        None if shards is None else given_lengths(shards, rank, names, "shards"),
         storage_named(storage),
         _MIN_FILE_BYTES if shards is None else least,
     )
@@ -187,6 +184,10 @@ def runners_up(layout: Layout) -> list[Shape]:
         if chunks != layout.chunks:
             by_size.setdefault(size_class(chunks), chunks)
     return list(by_size.values())[:_RUNNERS_UP]
+
+
+def given_lengths(value: Any, rank: int, names: Names, what: str) -> Lengths:
+    return (None,) * rank if is_auto(value) else per_axis(value, rank, names, what)
 
 
 def is_auto(value: Any) -> bool:

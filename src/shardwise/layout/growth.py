@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.format.axes import Names, PerAxis, per_axis
+from shardwise.format.axes import Names, PerAxis
 from shardwise.format.geometry import Shape, ceil_div
-from shardwise.layout.choose import Chunks, Shards, choose_layout, gather_needs, is_auto
+from shardwise.layout.choose import Chunks, Shards, choose_layout, gather_needs, given_lengths
 from shardwise.layout.cost_model import StorageKind
 from shardwise.layout.read_patterns import Reads
-from shardwise.layout.search import Lengths, Needs, rank_chunks
+from shardwise.layout.search import Needs, rank_chunks
 
 # An append rewrites the last shard, so on average it writes 8.5 times the bytes of one step.
 _APPENDED_STEPS = 16
@@ -75,17 +75,12 @@ def streamed_layout(
     storage: StorageKind,
 ) -> tuple[Shape, Shape | None]:
     """For an image that gets one `step` after the other along its first axis."""
-
-    def given(value: Any, what: str) -> Lengths:
-        rank = 1 + len(step)
-        return (None,) * rank if is_auto(value) else per_axis(value, rank, names, what)
-
-    depth, *across = given(chunks, "chunks")
+    depth, *across = given_lengths(chunks, 1 + len(step), names, "chunks")
     depth = depth or 1
     shape, wanted = (depth, *step), (depth, *across)
     if shards is None:
         return choose_layout(shape, dtype, wanted, None, names, storage)
-    length, *wide = given(shards, "shards")
+    length, *wide = given_lengths(shards, 1 + len(step), names, "shards")
     chunks, row = choose_layout(shape, dtype, wanted, (length or depth, *wide), names, storage)
     assert row
     fitting = _STREAMED_SHARD_BYTES[storage] // (math.prod(row) * dtype.itemsize)

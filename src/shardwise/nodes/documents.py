@@ -25,8 +25,8 @@ from shardwise.format.documents import (
     Document,
     dump_document,
     is_array,
+    node_files,
     parse_document,
-    v2_files,
 )
 from shardwise.format.limits import MAX_METADATA_BYTES
 from shardwise.nodes.consolidated import (
@@ -196,8 +196,7 @@ def member_names(store: Store) -> list[str]:
 
 def put_document(store: Store, document: Document, path: str = "") -> None:
     """Store the files of the node at `path`, and tell no group above."""
-    files = v2_files(document) if document["zarr_format"] == 2 else {V3_KEY: document}
-    for key, file in files.items():
+    for key, file in node_files(document).items():
         store.put(f"{path}/{key}" if path else key, [dump_document(file)])
 
 

@@ -2,15 +2,15 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from posixpath import dirname
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardwise.engine.stored_array import StoredArray
-from shardwise.errors import CorruptDataError, MetadataError
+from shardwise.errors import CorruptDataError, MetadataError, muted
 from shardwise.format.axes import Names
 from shardwise.format.documents import is_array
 from shardwise.format.geometry import Shape, box_shape
@@ -65,7 +65,7 @@ def survey(store: Store) -> Usage:
     for path, usage in sorted(by_path.items(), reverse=True):  # Members before their groups.
         usage.members.reverse()
         if path:
-            group = by_path[_parent(path)]
+            group = by_path[dirname(path)]
             group.members.append(usage)
             group.files += usage.files
             group.folders += usage.folders
@@ -78,7 +78,7 @@ def survey(store: Store) -> Usage:
 def _usages(store: Store) -> dict[str, Usage]:
     """One member that is broken or unfinished does not hide the others."""
     by_path = {"": Usage(Node("", store, read_node(store)))}
-    with warnings.catch_warnings(action="ignore"):  # That files cannot be listed is shown anyway.
+    with muted():  # That files cannot be listed is shown anyway.
         for found in walk(store):
             if isinstance(found, Node):
                 by_path[found.path] = _described(found)
@@ -101,13 +101,13 @@ def _count_files(store: Store, by_path: dict[str, Usage]) -> None:
     @functools.cache
     def owner(folder: str) -> Usage:
         """Called once for each folder that has a file below it, and so counts those."""
-        above = owner(_parent(folder)) if folder else by_path[""]
+        above = owner(dirname(folder)) if folder else by_path[""]
         usage = by_path.get(folder, above)
         usage.folders += 1
         return usage
 
     for key, size, _ in store.entries():
-        usage = owner(_parent(key))
+        usage = owner(dirname(key))
         usage.files += 1
         usage.nbytes += size
         name = key.removeprefix(usage.node.path).lstrip("/")
@@ -137,10 +137,6 @@ def _judge_compression(usage: Usage) -> None:
             cells, nbytes = cells + int(counts), nbytes + shard.size
     if nbytes:
         usage.cell_bytes = cells * usage.metadata.dtype.itemsize * usage.shard_bytes / nbytes
-
-
-def _parent(path: str) -> str:
-    return path.rpartition("/")[0]
 
 
 # Each bound lies well outside what the planner chooses.

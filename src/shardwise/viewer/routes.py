@@ -23,7 +23,7 @@ from shardwise.format.documents import (
     V2_CONSOLIDATED_KEY,
     dump_document,
     is_array,
-    v2_files,
+    node_files,
 )
 from shardwise.format.limits import MAX_RANK
 from shardwise.format.metadata import parse_array
@@ -161,7 +161,7 @@ def _v2_value(dataset: V2Dataset, key: str) -> RangeReader | None:
     path, _, name = key.rpartition("/")
     if key == V2_CONSOLIDATED_KEY and "" not in dataset.arrays:
         return held(dump_document(dataset.consolidated()))
-    if path in dataset.documents and name in (files := v2_files(dataset.documents[path])):
+    if path in dataset.documents and name in (files := node_files(dataset.documents[path])):
         return held(dump_document(files[name]))
     while path and path not in dataset.arrays:
         path = path.rpartition("/")[0]

@@ -12,14 +12,13 @@ from careamics.utils.reshape_array import RestoredAxesTransform
 from shardwise.array import Array, stored_of
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError
-from shardwise.format.documents import V3_KEY, dump_document
 from shardwise.format.metadata import parse_array
 from shardwise.jobs.journal import Rivals
 from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
 from shardwise.jobs.target import Target, check_apart
 from shardwise.layout.choose import Chunks, Shards
-from shardwise.nodes.documents import read_node
+from shardwise.nodes.documents import put_document, read_node
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access
 from shardwise.text import Size, parse_size
@@ -210,7 +209,7 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
         if self._trainer and self._source.dataset.groups:
             # Each process knows only the arrays that it had tiles of.
             for array in arrays.values():
-                array.store.put(V3_KEY, [dump_document(array.metadata.document)])
+                put_document(array.store, array.metadata.document)
             barrier()
             for image in set(self._source.images) - arrays.keys() if self._claim else ():
                 store = work.child(image.path)

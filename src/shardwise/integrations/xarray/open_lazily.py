@@ -19,7 +19,7 @@ from xarray.backends import (
 from xarray.core import indexing
 
 from shardwise.array import Array, stored_of
-from shardwise.format import documents
+from shardwise.format.documents import Document, node_files
 from shardwise.group import Group, as_node, document_of, store_of
 from shardwise.jobs.source import check_still_there
 from shardwise.nodes.walk import walk_members
@@ -124,16 +124,12 @@ def _described(group: Group, arrays: dict[str, Array]) -> Any:
     from zarr.buffer.cpu import Buffer
     from zarr.storage import MemoryStore
 
-    files = {}
+    files: dict[str, Document] = {}
     nodes: dict[str, Array | Group] = {f"{name}/": array for name, array in arrays.items()}
     for prefix, node in (nodes | {"": group}).items():
         document = document_of(node)
         document.pop("consolidated_metadata", None)
-        key = documents.V3_KEY
-        if document["zarr_format"] == 2:
-            files[prefix + documents.V2_ATTRIBUTES_KEY] = document.pop("attributes")
-            key = documents.V2_ARRAY_KEY if prefix else documents.V2_GROUP_KEY
-        files[prefix + key] = document
+        files |= {prefix + key: file for key, file in node_files(document).items()}
     store = MemoryStore({k: Buffer.from_bytes(json.dumps(v).encode()) for k, v in files.items()})
     version = document_of(group)["zarr_format"]
     return ZarrStore.open_group(store, mode="r", consolidated=False, zarr_format=version)

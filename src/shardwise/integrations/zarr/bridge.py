@@ -17,7 +17,6 @@ from shardwise.format.documents import V2_ARRAY_KEY, V3_KEY
 from shardwise.format.geometry import Shape
 from shardwise.format.metadata import ArrayMetadata, parse_array
 from shardwise.integrations.zarr.batches import Batch, ChunkRequest, split_path
-from shardwise.stores import open_store
 from shardwise.stores.base import Access
 from shardwise.stores.zarr_python import Place, native_place
 
@@ -99,18 +98,14 @@ class Bridge:
         return stored
 
     def _open(self, address: _Address) -> StoredArray | None:
-        (location, options), path, writing = address
-        is_web = location.startswith(("http://", "https://"))
+        place, path, writing = address
+        is_web = place.location.startswith(("http://", "https://"))
         access = replace(self._access, write=writing and not is_web)
         try:
-            # Without the path, a ZIP file would open at the folder that wraps all else in it.
-            if "://" in location:
-                store = open_store(location, access, options).child(path)
-            else:
-                store = open_store(f"{location}/{path}", access)
+            store = place.open(path, access)
             # Our client may find other settings than theirs did, and another place would read as
             # fill values.
-            if store.stat(key := _document_key(self._metadata.zarr_format)):
+            if store.stat(key := self._metadata.document_key):
                 return StoredArray(store, self._metadata)
             reason = f"{store} has no {key}."
         except ShardwiseError as error:
@@ -139,13 +134,9 @@ def bridge_to(theirs: Any) -> Bridge | None:
     if theirs.dtype.to_native_dtype().kind not in "biufc":
         return None
     documents = theirs.update_attributes({}).to_buffer_dict(default_buffer_prototype())
-    document = json.loads(documents[_document_key(theirs.zarr_format)].to_bytes())
+    document = json.loads((documents.get(V3_KEY) or documents[V2_ARRAY_KEY]).to_bytes())
     try:
         metadata = parse_array(document, "zarr-python's array")
     except MetadataError:
         return None
     return Bridge(metadata) if metadata.pipeline else None
-
-
-def _document_key(zarr_format: int) -> str:
-    return V3_KEY if zarr_format == 3 else V2_ARRAY_KEY
