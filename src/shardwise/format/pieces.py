@@ -24,7 +24,7 @@ _MAX_ROWS = 1 << 16
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _CutFactor:
     """One factor cut at chunk borders, with a row for each part, ordered by shard."""
 
     parts: Indices
@@ -63,7 +63,7 @@ def _keys(chunks: Indices, axis: int, geometry: Geometry) -> Indices:
 
 def _cut_stretch(
     stretch: Stretch, geometry: Geometry, chunk_strides: Sequence[int], array_strides: Sequence[int]
-) -> _Cut:
+) -> _CutFactor:
     cells, size, stride = stretch.cells, geometry.chunks[stretch.axis], chunk_strides[stretch.axis]
     array_step, origin = 0 if stretch.dim is None else array_strides[stretch.dim], 0
     if cells.step < 0:
@@ -80,7 +80,7 @@ def _cut_stretch(
     parts[:, _IN_CHUNK] = inside * stride
     parts[:, _IN_ARRAY] = origin + firsts * array_step
     parts[:, _COUNT] = np.diff(firsts, append=len(cells))
-    return _Cut(parts, (min(cells.step, size) * stride, array_step), stride)
+    return _CutFactor(parts, (min(cells.step, size) * stride, array_step), stride)
 
 
 def _cut_points(
@@ -89,7 +89,7 @@ def _cut_points(
     chunk_strides: Sequence[int],
     array_strides: Sequence[int],
     last_wins: bool,
-) -> _Cut:
+) -> _CutFactor:
     shape = points.coords[0].shape
     in_array = np.zeros(shape, np.int64)
     for dim, places in zip(points.dims, np.ix_(*map(np.arange, shape)), strict=True):
@@ -105,7 +105,7 @@ def _cut_points(
     parts[:, _KEY] = keys[firsts]
     parts[:, _COUNT] = np.diff(firsts, append=len(keys))
     parts[:, _FIRST] = firsts
-    return _Cut(parts, (in_chunk, in_array), min(chunk_strides[axis] for axis in points.axes))
+    return _CutFactor(parts, (in_chunk, in_array), min(chunk_strides[axis] for axis in points.axes))
 
 
 def _split(factors: list[Indices], slots: int) -> Iterator[list[Indices]]:

@@ -17,12 +17,12 @@ from shardwise.ome.stored_image import Pyramid
 from shardwise.opening import open
 from shardwise.sources.joined import Arranged
 
-Layer = tuple[Any, dict[str, Any], str]
+LayerData = tuple[Any, dict[str, Any], str]
 
 _GREY = np.array([0.5, 0.5, 0.5, 1])
 
 
-def get_reader(path: str | list[str]) -> Callable[[str], list[Layer]] | None:
+def get_reader(path: str | list[str]) -> Callable[[str], list[LayerData]] | None:
     """None leaves what is not Zarr to other readers. A failure to read is reported."""
     if not isinstance(path, str):
         return None
@@ -33,7 +33,7 @@ def get_reader(path: str | list[str]) -> Callable[[str], list[Layer]] | None:
     return read_layers
 
 
-def read_layers(path: str) -> list[Layer]:
+def read_layers(path: str) -> list[LayerData]:
     """A layer for each channel, then one for each label image."""
     node = open(path)
     name = str(store_of(node)).rstrip("/").rpartition("/")[2]
@@ -47,7 +47,7 @@ def read_layers(path: str) -> list[Layer]:
     return [*_channel_layers(image, name), *labels]
 
 
-def _label_layer(labels: Pyramid, image: Pyramid, name: str) -> Layer:
+def _label_layer(labels: Pyramid, image: Pyramid, name: str) -> LayerData:
     settings: dict[str, Any] = {"name": name}
     if colors := _label_colors(labels):
         # napari would hide the labels that are not listed.
@@ -64,7 +64,7 @@ def _label_colors(labels: Pyramid) -> dict[int | None, Any]:
     return colors
 
 
-def _channel_layers(image: Pyramid, name: str) -> Iterator[Layer]:
+def _channel_layers(image: Pyramid, name: str) -> Iterator[LayerData]:
     axes = zip(image.image.axes, image.arrays[0].shape, strict=True)
     count = next((n for axis, n in axes if _is_channel(axis)), 1)
     channels = dict(enumerate(read_channels(image.attributes)))
@@ -84,7 +84,7 @@ def _display(channel: ChannelDisplay) -> dict[str, Any]:
 
 def _layer(
     pyramid: Pyramid, image: Pyramid, channel: int, settings: dict[str, Any], kind: str
-) -> Layer:
+) -> LayerData:
     """napari lines layers up by their last axes, so each gets the image's, less the channel."""
     shown = [n for n, axis in enumerate(image.image.axes) if not _is_channel(axis)]
     own = {name: n for n, name in enumerate(pyramid.image.names)}

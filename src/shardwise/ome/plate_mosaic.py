@@ -94,13 +94,15 @@ class Plate:
                 for depth, full, n in zip(depths, base, array.shape, strict=False)
             )
             shape = (*leading, *(corners.max(axis=0) + room).tolist())
-            tiles = _Tiles(self._group, paths, level, (*shape[:-2], *room.tolist()), array.dtype)
+            tiles = _FieldLevels(
+                self._group, paths, level, (*shape[:-2], *room.tolist()), array.dtype
+            )
             mosaics.append(Mosaic(shape, array.dtype, corners, tuple(room.tolist()), tiles))
         return replace(model, arrays=mosaics)
 
 
 @dataclass
-class _Tiles:
+class _FieldLevels:
     """One level of each field, opened once it is asked for."""
 
     plate: Group

@@ -70,7 +70,7 @@ def build_app(store: Store, token: str) -> ASGIApp:
     return app
 
 
-class _Snapshot(Generic[T]):
+class _Renewed(Generic[T]):
     """What is made of the dataset's metadata on first use, and again as the dataset grows."""
 
     def __init__(self, make: Callable[[], T]) -> None:
@@ -89,8 +89,8 @@ class _Snapshot(Generic[T]):
 class _Routes:
     def __init__(self, store: Store, token: str) -> None:
         self._store, self._token, self._client = store, token, client_files()
-        self._v2 = _Snapshot(lambda: V2Dataset.of(open_hierarchy(store)))
-        self._shown = _Snapshot(self._open_layers)
+        self._v2 = _Renewed(lambda: V2Dataset.of(open_hierarchy(store)))
+        self._shown = _Renewed(self._open_layers)
 
     def answer(self, request: Request) -> Response:
         token, _, path = request.scope["path"].removeprefix("/").partition("/")

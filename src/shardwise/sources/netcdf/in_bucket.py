@@ -132,7 +132,7 @@ class _BucketCells:
             return replace(self.local, path=path)[box]
 
 
-class _Copy:
+class _Download:
     """A downloaded file, which is deleted with its last user."""
 
     def __init__(self, file: RemoteFile) -> None:
@@ -159,16 +159,16 @@ class _Copies:
 
     def __init__(self) -> None:
         self.room = shutil.disk_usage(tempfile.gettempdir()).free // 2
-        self._kept: OrderedDict[str, _Copy] = OrderedDict()
+        self._kept: OrderedDict[str, _Download] = OrderedDict()
         self._nbytes, self._lock = 0, threading.Lock()
         self._turns: dict[str, threading.Lock] = {}
 
     def __reduce__(self) -> tuple[type["_Copies"], tuple[()]]:
         return _Copies, ()
 
-    def of(self, file: RemoteFile) -> _Copy:
+    def of(self, file: RemoteFile) -> _Download:
         with self._turns.setdefault(url := str(file), threading.Lock()):
-            copy = self._kept.get(url) or _Copy(file)
+            copy = self._kept.get(url) or _Download(file)
             with self._lock:
                 self._nbytes += 0 if url in self._kept else copy.nbytes
                 self._kept[url] = copy

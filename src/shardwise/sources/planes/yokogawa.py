@@ -25,7 +25,7 @@ PLANE_NAME = re.compile(r"_T\d+F\d+L\d+A\d+Z\d+C\d+\.tiff?$", re.IGNORECASE)
 # Positions are rounded to 0.1 µm, which moves one from another by less than that.
 _POSITION_ERROR = 0.09
 
-_Attributes = dict[str, str]
+_XmlAttributes = dict[str, str]
 
 
 class _Record(NamedTuple):
@@ -82,7 +82,7 @@ def _read_records(path: Path) -> list[_Record]:
     records, failures = [], list[str]()
     sites: dict[tuple[str, ...], Site] = {}
 
-    def take(tag: str, told: _Attributes, text: str) -> None:
+    def take(tag: str, told: _XmlAttributes, text: str) -> None:
         if tag != "MeasurementRecord":
             return
         if told.get("Type") != "IMG":
@@ -126,7 +126,7 @@ def _of_present_wells(records: list[_Record], folder: Path, names: set[str]) -> 
 
 
 def _pixel_size(
-    path: Path, detail: dict[str, list[_Attributes]], used: set[int]
+    path: Path, detail: dict[str, list[_XmlAttributes]], used: set[int]
 ) -> dict[str, Quantity]:
     try:
         sizes = {
@@ -182,8 +182,8 @@ def _in_seconds(times: list[tuple[int, str]]) -> Iterator[tuple[int, float]]:
 
 
 def _channel_settings(
-    folder: Path, detail: dict[str, list[_Attributes]], name_of: dict[str, str]
-) -> dict[str, _Attributes]:
+    folder: Path, detail: dict[str, list[_XmlAttributes]], name_of: dict[str, str]
+) -> dict[str, _XmlAttributes]:
     """By channel number, from the measurement's settings if they were saved with it."""
     told = next(iter(detail["MeasurementDetail"]), {}).get("MeasurementSettingFileName", "")
     channels = _elements(folder / name)["Channel"] if (name := name_of.get(told.lower())) else []
@@ -194,26 +194,26 @@ def _channel_settings(
     }
 
 
-def _channel(first: _Record, settings: dict[str, _Attributes], by_action: bool) -> Channel:
+def _channel(first: _Record, settings: dict[str, _XmlAttributes], by_action: bool) -> Channel:
     told, code = settings.get(str(first.channel), {}), f"A{first.action:02}_C{first.channel:02}"
     color = re.fullmatch("#(?:[0-9A-F]{2})?([0-9A-F]{6})", told.get("Color", "").upper())
     label = code if by_action else told.get("Target") or code
     return Channel(label, color[1] if color else None, wavelength_id=code)
 
 
-def _elements(path: Path) -> dict[str, list[_Attributes]]:
+def _elements(path: Path) -> dict[str, list[_XmlAttributes]]:
     found = defaultdict(list)
     _parse(path, lambda tag, attributes, _: found[tag].append(attributes))
     return found
 
 
-def _parse(path: Path, take: Callable[[str, _Attributes, str], object]) -> None:
+def _parse(path: Path, take: Callable[[str, _XmlAttributes, str], object]) -> None:
     """Give each element's name, attributes and text to `take`, without building a tree."""
     parser = expat.ParserCreate()
-    opened: list[_Attributes] = []
+    opened: list[_XmlAttributes] = []
     texts: list[str] = []
 
-    def start(tag: str, attributes: _Attributes) -> None:
+    def start(tag: str, attributes: _XmlAttributes) -> None:
         opened.append({name.rpartition(":")[2]: value for name, value in attributes.items()})
         texts.clear()
 

@@ -60,7 +60,7 @@ def _imagej_series(file: Any, series: Any) -> Any:
 
 
 def fields_of(series: Any, path: str) -> list[Field]:
-    levels = [_Layout.of(level, path) for level in series.levels]
+    levels = [_PagedLevel.of(level, path) for level in series.levels]
     letters = levels[0].letters
     outer = [n for n, a in enumerate(letters[:-2]) if a in _POSITIONS.get(series.kind, "")]
     axes = _axis_names([letter for n, letter in enumerate(letters) if n not in outer])
@@ -90,7 +90,7 @@ def _axis_names(letters: list[str]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _PagedLevel:
     """One level of a series. The last two axes are the rows and columns of its pages."""
 
     pages: list[Page | None]
@@ -99,7 +99,7 @@ class _Layout:
     key: Any  # The page whose tags hold for all.
 
     @classmethod
-    def of(cls, series: Any, path: str) -> "_Layout":
+    def of(cls, series: Any, path: str) -> "_PagedLevel":
         pages, key = pages_of(series), series.keyframe
         if (absent := sum(page is None for page in pages)) and series.kind not in _PLANNED:
             raise CorruptDataError(f"{path}: {absent} of its {len(pages)} planes are missing.")

@@ -4,10 +4,12 @@ import textwrap
 from collections.abc import Callable
 from typing import TypeVar
 
-Method = TypeVar("Method", bound=Callable[..., object])
+Documented = TypeVar("Documented", bound=Callable[..., object])
 
 
-def shared_docstring(parameters: str, setup: str) -> Callable[..., Callable[[Method], Method]]:
+def shared_docstring(
+    parameters: str, setup: str
+) -> Callable[..., Callable[[Documented], Documented]]:
     """Decorators that follow a method's summary with `parameters`, and an example after `setup`.
 
     Each takes the lines of its example and, as `also`, a line for a parameter of its own.
@@ -17,8 +19,8 @@ def shared_docstring(parameters: str, setup: str) -> Callable[..., Callable[[Met
         lines = "\n".join([textwrap.dedent(shared).strip(), *own]).strip()
         return f"{title}:\n{textwrap.indent(lines, '    ')}"
 
-    def documented(*example: str, also: str = "") -> Callable[[Method], Method]:
-        def decorate(method: Method) -> Method:
+    def documented(*example: str, also: str = "") -> Callable[[Documented], Documented]:
+        def decorate(method: Documented) -> Documented:
             sections = section("Args", parameters, also), section("Examples", setup, *example)
             method.__doc__ = "\n\n".join([method.__doc__ or "", *sections])
             return method

@@ -18,7 +18,7 @@ from shardwise.stores.remote import web_bodies
 from shardwise.stores.remote.accounts import ProfileCredentials
 from shardwise.stores.remote.failures import Unsized, redact, secrets_in, translate
 from shardwise.stores.remote.options import store_arguments
-from shardwise.stores.remote.settings import Settings
+from shardwise.stores.remote.settings import ClientSettings
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class Reply(NamedTuple):
 
 
 class Client:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ClientSettings) -> None:
         self._settings, self._arguments = settings, store_arguments(settings)
         self._secrets = secrets_in({"query": settings.query, **settings.options, **self._arguments})
         if isinstance(provider := self._arguments.get("credential_provider"), ProfileCredentials):

@@ -14,7 +14,7 @@ from shardwise.stores.remote.client import Client
 from shardwise.stores.remote.failures import Unanswered
 from shardwise.stores.remote.helper import HelperClient
 from shardwise.stores.remote.options import ENVIRONMENT_PREFIXES, max_retries, store_arguments
-from shardwise.stores.remote.settings import Settings
+from shardwise.stores.remote.settings import ClientSettings
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class Connection:
     # Whether this process may hold a copy of another's obstore.
     needs_helper = "obstore" in sys.modules and _was_forked()
 
-    def __init__(self, settings: Settings, inputs: _Hidden) -> None:
+    def __init__(self, settings: ClientSettings, inputs: _Hidden) -> None:
         self.settings, self.inputs = settings, inputs
         self.was_warned_of_ranges = False
         # Whether If-Match needs an ETag without its quotes, as on Ceph.
@@ -52,7 +52,7 @@ class Connection:
         if not self.needs_helper:
             self._client = Client(settings)
 
-    def __reduce__(self) -> tuple[object, tuple[Settings]]:
+    def __reduce__(self) -> tuple[object, tuple[ClientSettings]]:
         return connect, (self.settings,)
 
     @property
@@ -98,7 +98,7 @@ _all = weakref.WeakSet[Connection]()
 _recent = deque[Connection](maxlen=16)
 
 
-def connect(settings: Settings) -> Connection:
+def connect(settings: ClientSettings) -> Connection:
     # Keys in ~/.aws may have been renewed since the last call, and variables changed.
     names = (name for name in os.environ if name.startswith(ENVIRONMENT_PREFIXES))
     inputs = _Hidden({name: os.environ[name] for name in names} | store_arguments(settings))

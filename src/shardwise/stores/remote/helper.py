@@ -18,7 +18,7 @@ from typing import Any
 from shardwise.errors import ArgumentError, ShardwiseError, StoreError
 from shardwise.stores.base import Conflict, Entry
 from shardwise.stores.remote.client import Client, Lineage, ObjectVersion, Reply
-from shardwise.stores.remote.settings import Settings
+from shardwise.stores.remote.settings import ClientSettings
 
 _UNSENDABLE = (
     "In a forked process, storage_options must pickle: define a credential_provider in a module "
@@ -29,7 +29,7 @@ _UNSENDABLE = (
 class HelperClient:
     """The methods of `Client`. Each call in flight has its own channel and helper thread."""
 
-    def __init__(self, settings: Settings, environment: Mapping[str, str]) -> None:
+    def __init__(self, settings: ClientSettings, environment: Mapping[str, str]) -> None:
         try:
             self._settings = pickle.dumps(settings)
         except (pickle.PicklingError, AttributeError, TypeError):

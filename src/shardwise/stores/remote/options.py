@@ -7,7 +7,7 @@ from typing import Any
 
 from shardwise.errors import ArgumentError
 from shardwise.stores.remote.accounts import ENDPOINT_VARIABLES, with_account, with_own_keys
-from shardwise.stores.remote.settings import Settings
+from shardwise.stores.remote.settings import ClientSettings
 
 ENVIRONMENT_PREFIXES = ("AWS_", "GOOGLE_", "AZURE_")
 
@@ -38,14 +38,14 @@ _SECONDS = r"\d{1,9}(\.\d*)?"
 _SENT_AS_HEADERS = ("access_key_id", "session_token", "token", "bearer_token", "region")
 
 
-def max_retries(settings: Settings) -> int:
+def max_retries(settings: ClientSettings) -> int:
     given = str(settings.options.get("max_retries", 10))
     if not given.isdecimal():
         raise ArgumentError(f"max_retries is {given!r}; expected a whole number such as 10.")
     return int(given)
 
 
-def store_arguments(settings: Settings) -> dict[str, Any]:
+def store_arguments(settings: ClientSettings) -> dict[str, Any]:
     """The keyword arguments of obstore's class for the service."""
     service = settings.service
     variables = {name: os.environ.get(f"AWS_{name.upper()}") for name in _CLIENT_OPTIONS}

@@ -35,7 +35,7 @@ _NESTED = ("config", "client_kwargs", "client_options", "retry_config")
 
 
 @dataclass(frozen=True)
-class Settings:
+class ClientSettings:
     """A bucket or a web server, and how to reach it. Only `root` is free of credentials."""
 
     service: Service
@@ -48,7 +48,9 @@ class Settings:
         return self.root.partition("://")[2]
 
 
-def parse_location(url: str, storage_options: Mapping[str, Any] | None) -> tuple[Settings, str]:
+def parse_location(
+    url: str, storage_options: Mapping[str, Any] | None
+) -> tuple[ClientSettings, str]:
     """The settings for a URL's bucket or server, and the path within that."""
     scheme, _, rest = url.strip().partition("://")
     if (service := _SERVICES.get(scheme.lower())) is None:
@@ -73,10 +75,10 @@ def parse_location(url: str, storage_options: Mapping[str, Any] | None) -> tuple
             f"Expected a URL like {service}://bucket/path. Credentials and a server's address "
             "belong in storage_options."
         )
-    return Settings(service, f"{service}://{bucket}", options), clean_path(path)
+    return ClientSettings(service, f"{service}://{bucket}", options), clean_path(path)
 
 
-def _parse_web(url: str, options: dict[str, Any]) -> tuple[Settings, str]:
+def _parse_web(url: str, options: dict[str, Any]) -> tuple[ClientSettings, str]:
     try:
         parts = urlsplit(url)
         valid = parts.hostname and parts.port != 0
@@ -89,7 +91,7 @@ def _parse_web(url: str, options: dict[str, Any]) -> tuple[Settings, str]:
         basic = base64.b64encode(unquote(login if ":" in login else f"{login}:").encode()).decode()
         headers = options.get("default_headers", {})
         options["default_headers"] = {**headers, "Authorization": f"Basic {basic}"}
-    settings = Settings("http", f"{parts.scheme}://{host.lower()}", options, parts.query)
+    settings = ClientSettings("http", f"{parts.scheme}://{host.lower()}", options, parts.query)
     return settings, clean_path(unquote(parts.path))
 
 

@@ -61,7 +61,7 @@ class Archive:
         self._unpacking = threading.Lock()
         self._pid = os.getpid()
 
-        with self._decoding("its directory"), zipfile.ZipFile(_Reader(self, 0)) as directory:
+        with self._decoding("its directory"), zipfile.ZipFile(_Cursor(self, 0)) as directory:
             self._records = directory.infolist()
             files = (e for e in self._records if not e.filename.endswith(("/", "\\")))
             # Of entries with one name the last counts: that is how zarr-python replaces a value.
@@ -154,7 +154,7 @@ class Archive:
         return [(key.removeprefix(prefix), reason) for key, reason in found]
 
     def _inflate(self, record: zipfile.ZipInfo, length: int) -> Iterator[bytes]:
-        source = _Reader(self, self.start_of(key := _key(record)))
+        source = _Cursor(self, self.start_of(key := _key(record)))
         with self._decoding(repr(key)), zipfile.ZipExtFile(source, "r", record) as entry:
             while length:
                 if not (piece := entry.read(min(length, _PIECE_BYTES))):
@@ -205,7 +205,7 @@ class Archive:
             ) from error
 
 
-class _Reader(io.BytesIO):
+class _Cursor(io.BytesIO):
     """A position of its own in an archive, whose descriptor threads and forked children share."""
 
     def __init__(self, archive: Archive, position: int) -> None:

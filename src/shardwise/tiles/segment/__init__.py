@@ -51,7 +51,7 @@ from shardwise.tiles.targets import (
     settings_of,
 )
 
-_Destination = NewTarget | OpenedTarget | LabelTarget
+_AnyTarget = NewTarget | OpenedTarget | LabelTarget
 
 
 def segment(
@@ -129,7 +129,7 @@ def segment(
         raise ArgumentError(f"match is {match!r}; expected an intersection over union from 0 to 1.")
     job = Job(parse_size(memory, "memory"), scheduler, resume, overwrite, progress)
     storing, access = Storing(chunks, shards, compressors), Access(True, fsync, locking)
-    into: _Destination
+    into: _AnyTarget
     if labels is None:
         found = find_sources(source)
         into = open_target(target, found, storing, job, access, storage_options, as_labels=True)
@@ -183,7 +183,7 @@ def _check_tiles(model: Model) -> None:
         raise ArgumentError(f"The tiles {grid.tile} of {where} have over {MAX_CELLS:,} cells.")
 
 
-def _place(model: Model, into: _Destination, ids: np.dtype[Any]) -> TiledResult:
+def _place(model: Model, into: _AnyTarget, ids: np.dtype[Any]) -> TiledResult:
     [(shape, dtype)] = model.forms or [(model.grid.tile, ids)]
     axes = zip(shape, model.axes.leaders(len(shape)), strict=True)
     if not shape or any(a is None or n not in (1, model.grid.tile[a]) for n, a in axes):
@@ -199,7 +199,7 @@ def _place(model: Model, into: _Destination, ids: np.dtype[Any]) -> TiledResult:
 
 def _run(
     images: list[_Segmentation],
-    into: _Destination,
+    into: _AnyTarget,
     match: float,
     table: FileTarget | None,
     job: Job,

@@ -28,10 +28,10 @@ _WORKERS = 16  # Each file costs a wait for the disk or the server.
 def write_v2(dataset: Dataset, store: Store, job: Job) -> None:
     target, v2 = Target(store, job, dataset.places), V2Dataset.of(dataset)
 
-    def plan(path: str) -> _Copy:
+    def plan(path: str) -> _ArrayExport:
         array = v2.arrays[path]
         need = chunk_memory(array.cells, job.memory, join(dataset.where, path))
-        return _Copy(array, target.work.child(path), need)
+        return _ArrayExport(array, target.work.child(path), need)
 
     copies = map_all(plan, list(v2.arrays), _WORKERS)
     most = max([_BLOCK_BYTES, *(copy.chunk_memory for copy in copies)])
@@ -49,7 +49,7 @@ def write_v2(dataset: Dataset, store: Store, job: Job) -> None:
         target.publish(v2.documents)
 
 
-class _Copy:
+class _ArrayExport:
     """One array in numbered blocks, each of which is read at once."""
 
     def __init__(self, array: V2Array, store: Store, chunk_memory: int) -> None:
