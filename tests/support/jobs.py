@@ -16,6 +16,7 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 
 import shardwise as sw
+from shardwise.engine.stored_array import StoredArray
 from shardwise.stores import open_store
 from shardwise.stores.base import Access
 from shardwise.stores.local.store import LocalStore
@@ -305,6 +306,7 @@ def before_writes(monkeypatch, act, *, of="shards"):
         return watched
 
     with monkeypatch.context() as patch:
+        patch.setattr(StoredArray, "write_files", lambda _, plan: plan.shards)  # It has no hook.
         for kind in (LocalStore, RemoteStore):
             patch.setattr(kind, "transaction", watch(kind.transaction))
         yield under_way

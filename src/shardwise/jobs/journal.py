@@ -26,8 +26,7 @@ from shardwise.jobs.shard_log import ShardLog, ShardRanges
 from shardwise.jobs.source import Source
 from shardwise.kernel._files import flush
 from shardwise.nodes.documents import JOURNAL_KEY, RESHARD_NOTE, is_resharding, resharding_advice
-from shardwise.stores.base import Store, Version
-from shardwise.stores.local.commit import put_alone
+from shardwise.stores.base import ANY_VERSION, Store, Version
 from shardwise.stores.local.locks import is_locked
 from shardwise.stores.local.store import LocalStore
 from shardwise.stores.strays import LOCK_SUFFIX, TEMPORARY_SUFFIX
@@ -155,7 +154,8 @@ class Journal:
             elif self._owns and isinstance(self.store, LocalStore):
                 if self._is_stored:  # Whoever has just taken the lock need not ask.
                     self._own_version()
-                put_alone(self.store, self.key, data)
+                with self.store.transaction(self.key, alone=True) as commit:
+                    commit(data, ANY_VERSION)
             else:
                 self.store.put(self.key, data)
             self._holder, self._is_stored = holder, True

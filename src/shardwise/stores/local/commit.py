@@ -16,23 +16,12 @@ if TYPE_CHECKING:
     from shardwise.stores.local.store import LocalStore
 
 
-def transaction(store: "LocalStore", key: str) -> AbstractContextManager[Commit]:
+def transaction(store: "LocalStore", key: str, alone: bool) -> AbstractContextManager[Commit]:
     """A lock needs a folder. One below the root is made only once there is something to store."""
-    has_folder = os.path.isdir(os.path.dirname(f"{store.root}/{key}"))
+    has_folder = alone or os.path.isdir(os.path.dirname(f"{store.root}/{key}"))
     if "/" in key and not has_folder:
         return nullcontext(functools.partial(_commit_first, store, key))
-    return _locked(store, key, has_folder)
-
-
-def put_alone(store: "LocalStore", key: str, parts: Iterable[Part]) -> None:
-    """Replace a value without its lock, for the holder of another that keeps all writers away."""
-    scratch = f"{store.root}/{key}{LOCK_SUFFIX}"
-    with store.reporting("write", key), open(scratch, "wb", 0, opener=_open_no_link) as file:
-        _commit(store, file.fileno(), scratch, key, parts, ANY_VERSION)
-
-
-def _open_no_link(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW, 0o666)
+    return _locked(store, key, has_folder, alone)
 
 
 def _commit_first(
@@ -48,7 +37,9 @@ def _commit_first(
 
 
 @contextmanager
-def _locked(store: "LocalStore", key: str, has_folder: bool) -> Iterator[Commit]:
+def _locked(
+    store: "LocalStore", key: str, has_folder: bool, alone: bool = False
+) -> Iterator[Commit]:
     """What the caller raises, say on reading a source, is not reported as this store's."""
     path = f"{store.root}/{key}"
     with ExitStack() as stack:
@@ -56,7 +47,7 @@ def _locked(store: "LocalStore", key: str, has_folder: bool) -> Iterator[Commit]
             if not has_folder:
                 store.check_reachable()
                 store.make_folder(os.path.dirname(path))
-            fd, scratch = stack.enter_context(_scratch_file(store, path))
+            fd, scratch = stack.enter_context(_scratch_file(store, path, alone))
         unless_renamed = stack.enter_context(ExitStack())
         unless_renamed.callback(_discard, fd, scratch)
 
@@ -69,15 +60,19 @@ def _locked(store: "LocalStore", key: str, has_folder: bool) -> Iterator[Commit]
 
 
 @contextmanager
-def _scratch_file(store: "LocalStore", path: str) -> Iterator[tuple[int, str]]:
-    if store.access.locking:
+def _scratch_file(store: "LocalStore", path: str, alone: bool) -> Iterator[tuple[int, str]]:
+    if store.access.locking and not alone:
         store.mount.warn_if_locks_are_local()
         with locked(path + LOCK_SUFFIX, emptied=True) as fd:
             yield fd, path + LOCK_SUFFIX
     else:
-        scratch = f"{path}.{os.urandom(6).hex()}{TEMPORARY_SUFFIX}"
-        with open(scratch, "xb", buffering=0) as file:
-            yield file.fileno(), scratch
+        # A writer that is alone takes over what a killed one left.
+        scratch = path + (LOCK_SUFFIX if alone else f".{os.urandom(6).hex()}{TEMPORARY_SUFFIX}")
+        fd = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o666)
+        try:
+            yield fd, scratch
+        finally:
+            os.close(fd)
 
 
 def _commit(

@@ -154,8 +154,9 @@ class LocalStore(Store):
             return os.listdir(self.root)
         return []
 
-    def transaction(self, key: str) -> AbstractContextManager[Commit]:
-        return transaction(self, key)
+    def transaction(self, key: str, *, alone: bool = False) -> AbstractContextManager[Commit]:
+        """Whoever is `alone`, by holding a job's lock beside the key, needs no other lock."""
+        return transaction(self, key, alone)
 
     @contextmanager
     def lock(self, name: str, *, wait: bool) -> Iterator[int]:
