@@ -194,11 +194,19 @@ def test_hamamatsu_gives_the_place_on_the_slide(tif, out):
     assert position_of(image) == pytest.approx({"x": 7, "y": -9})
 
 
-PHILIPS_LEVEL = """<DataObject ObjectType="PixelDataRepresentation">
-    <Attribute Name="DICOM_PIXEL_SPACING">"{0}" "{0}"</Attribute></DataObject>"""
-PHILIPS = "<DataObject><Array>{}{}</Array></DataObject>".format(
-    *map(PHILIPS_LEVEL.format, (0.00025, 0.0005))
-)
+def test_philips_gives_a_pixel_size_for_each_level(tif, out):
+    level = """<DataObject ObjectType="PixelDataRepresentation">
+        <Attribute Name="DICOM_PIXEL_SPACING">"{0}" "{0}"</Attribute></DataObject>"""
+    xml = f"<DataObject><Array>{level.format(0.00025)}{level.format(0.0005)}</Array></DataObject>"
+    values, alike = counting((32, 32)), {"software": "Philips DP v1.0", "tile": (16, 16)} | PLAIN
+    with tifffile.TiffWriter(tif) as file:
+        file.write(values, description=xml, **alike)
+        file.write(values[::2, ::2], **alike)
+    (image,) = converted(tif, out)
+    assert_array_equal(image["1"][...], values[::2, ::2])
+    assert steps_of(image) == pytest.approx(QUARTER)
+
+
 TVIPS = record(tifffile.TIFF.TVIPS_HEADER_V1, Version=2) + record(
     tifffile.TIFF.TVIPS_HEADER_V2, Magic=0xAAAAAAAA, PixelSizeX=250, PixelSizeY=250
 )
@@ -211,7 +219,6 @@ MAKERS = {
     "MetaMorph": {"description": METAMORPH, "software": "MetaSeries"},
     "FEI": {"extratags": [(34682, "s", 0, "[Scan]\nPixelWidth=2.5e-7\nPixelHeight=2.5e-7\n")]},
     "Zeiss": {"extratags": [(34118, "s", 0, "AP_PIXEL_SIZE\nPixel Size = 250 nm\n")]},
-    "Philips": {"description": PHILIPS, "software": "Philips DP v1.0", "tile": (16, 16)},
     "TVIPS": {"extratags": [tag(37706, TVIPS)]},
 }
 
