@@ -38,26 +38,29 @@ nav:
   - tutorial.md
   - Guides:
       - microscopy.md
+      - careamics.md
       - facility.md
       - earth-science.md
       - growing.md
-  - Topics:
-      - arrays.md
-      - layout.md
+  - Managing data:
       - converting.md
-      - sources.md
       - resharding.md
+      - layout.md
       - viewing.md
       - archives.md
-      - tiles.md
-      - stats-reference.md
       - storage.md
       - integrations.md
   - Reference:
+      - arrays.md
+      - sources.md
+      - tiles.md
+      - stats-reference.md
+      - growing-reference.md
+      - guarantees.md
       - api.md
       - reference.md
-      - guarantees.md
+  - Development:
+      - architecture.md
       - performance.md
       - stats-format.md
       - reshard-format.md
-      - architecture.md
