@@ -10,15 +10,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shardwise.engine.read import read
-from shardwise.engine.requests import box_request, selection_request
+from shardwise.engine.requests import Request, box_request, boxes_request, selection_request
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.cached import cached_property
-from shardwise.format.geometry import Box, Shape, ceil_div, intersect
+from shardwise.format.geometry import Box, Shape, box_shape, ceil_div, intersect
 from shardwise.format.selection import Indices, select
 
 AxisIndex = slice | Indices
 
 _THICK = 16
+_FEW = 8
 
 
 class AxisPart(NamedTuple):
@@ -83,17 +84,34 @@ class Runs:
 
     def touched(self, size: int) -> Indices:
         """The numbers of the blocks of `size` cells that hold any of these."""
+        if lone := self._lone_blocks(size):
+            return np.arange(lone.start, lone.stop)
         return _expand(*self._touched_ranges(size))
 
     def count_touched(self, size: int) -> int:
+        if lone := self._lone_blocks(size):
+            return len(lone)
         firsts, ends = self._touched_ranges(size)
         return int((ends - firsts).sum())
+
+    def _lone_blocks(self, size: int) -> range | None:
+        """Most axes have one run, for which each call to NumPy costs more than all of this."""
+        if len(self.starts) != 1:
+            return None
+        return range(self.starts.item() // size, ceil_div(self.stops.item(), size))
 
     def _touched_ranges(self, size: int) -> tuple[Indices, Indices]:
         firsts, ends = self.starts // size, -(-self.stops // size)
         firsts[1:] = np.maximum(firsts[1:], ends[:-1])
         return firsts, ends
 
+    def parts(self, size: int) -> list[AxisPart]:
+        """One for each block of `size` cells that holds any of these."""
+        if len(blocks := self.touched(size).tolist()) == 1:
+            return [self.part]
+        return [self.clip(slice(n * size, (n + 1) * size)).part for n in blocks]
+
+    @cached_property
     def part(self) -> AxisPart:
         starts, stops, places = self.starts, self.stops, self.places
         if self.kept:
@@ -142,6 +160,10 @@ def read_outer(
     """The product of one index per axis. In memory, the axes `outermost` come first."""
     if len(box := [index for index in indexes if isinstance(index, slice)]) == len(indexes):
         request = box_request(tuple(box))
+    elif len(box) == len(indexes) - 1 and all(
+        isinstance(i, slice) or len(i) <= _FEW for i in indexes
+    ):
+        request = _slices_request(indexes)
     else:
         request = selection_request(select(tuple(indexes), stored.geometry.shape, "outer"))
     if not outermost:
@@ -149,6 +171,17 @@ def read_outer(
     order = [*outermost, *(axis for axis in range(len(indexes)) if axis not in outermost)]
     out = np.empty([request.shape[axis] for axis in order], stored.metadata.dtype)
     return read(stored, request, out.transpose(np.argsort(order)))
+
+
+def _slices_request(indexes: Sequence[AxisIndex]) -> Request:
+    """A box for each cell of the one axis that is listed, which is quick to plan for a few."""
+    [axis] = [n for n, index in enumerate(indexes) if not isinstance(index, slice)]
+    cells = listed(indexes[axis])
+    box = [index if isinstance(index, slice) else slice(0, len(cells)) for index in indexes]
+    rows = [[part.start for part in box], [part.stop for part in box], [0] * len(box)]
+    starts, stops, places = np.array(rows)[:, None].repeat(len(cells), 1)
+    starts[:, axis], stops[:, axis], places[:, axis] = cells, cells + 1, range(len(cells))
+    return boxes_request(starts, stops, places, box_shape(tuple(box)))
 
 
 def clip(region: Region, box: Box) -> Region:
@@ -184,11 +217,7 @@ def piece_shape(region: Region, chunks: Shape, cells: int, most: int = 0) -> Sha
 
 def pieces(region: Region, shape: Shape) -> Iterator[Piece]:
     """The region cut along a grid."""
-    parts = (
-        [runs.clip(slice(n * size, (n + 1) * size)).part() for n in runs.touched(size).tolist()]
-        for runs, size in zip(region, shape, strict=True)
-    )
-    return itertools.product(*parts)
+    return itertools.product(*map(Runs.parts, region, shape))
 
 
 def boxes_of(mask: NDArray[np.bool_]) -> Iterator[Box]:

@@ -203,7 +203,7 @@ class RegionScan:
             some = order[start:stop]
             within = self._cells[:, some] - [[span.start] for span in box]
             each = np.arange(len(some))
-            groups = Runs(each, each + 1, self._owners[some], False).part()
+            groups = Runs(each, each + 1, self._owners[some], False).part
             yield (
                 box,
                 _Members(

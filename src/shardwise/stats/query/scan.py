@@ -63,6 +63,7 @@ def add_up(totals: Totals, steps: Iterable[Step], workers: int) -> None:
                 totals.add(outer([along.places for along in piece]), part)
                 turn += 1
 
-    # Batches bound the results that can wait behind a slow step.
-    while batch := list(itertools.islice(numbered, 8 * workers)):
-        run_all(run, batch, workers)
+    # Batches bound the results that can wait behind a slow step. Later steps are planned while
+    # the first ones are read.
+    while head := list(itertools.islice(numbered, workers)):
+        run_all(run, itertools.chain(head, itertools.islice(numbered, 7 * workers)), len(head))

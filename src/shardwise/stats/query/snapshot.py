@@ -15,7 +15,13 @@ from shardwise.format.metadata import parse_array
 from shardwise.format.selection import Indices
 from shardwise.nodes.documents import find_node, is_unfinished, read_node
 from shardwise.stats.format.manifest import KEY, describe, parse_manifest
-from shardwise.stats.format.shard_versions import ABSENT, content_hash, current_versions, differ
+from shardwise.stats.format.shard_versions import (
+    ABSENT,
+    Digests,
+    content_hash,
+    current_versions,
+    differ,
+)
 from shardwise.stats.format.stats_group import StatsGroup, origin_of, read_all
 from shardwise.stats.query.node_tree import NodeTree
 from shardwise.stats.query.plan import Summary
@@ -26,6 +32,7 @@ from shardwise.text import format_size
 
 # So many shards are compared before statistics from elsewhere count as another array's.
 _SAMPLES = 8
+_REMEMBERED_VERSIONS = 1 << 16
 
 
 class Currency(NamedTuple):
@@ -71,6 +78,7 @@ class TreeSnapshot(Snapshot):
         super().__init__(data, store, document)
         self.group = StatsGroup(store, manifest := parse_manifest(document, store))
         self.summaries: Sequence[NodeTree] = [NodeTree(self.group, over) for over in manifest.sets]
+        self._recorded: tuple[list[slice], Digests] = [], np.empty(0, np.uint64)
         for name, ours in describe(data).items():
             if (theirs := manifest.source.get(name)) != ours:
                 raise self._foreign(f"one with {name} {theirs}, not {ours}")
@@ -112,9 +120,16 @@ class TreeSnapshot(Snapshot):
         return Currency(fresh, stale, self._count_shards(stale))
 
     def _changed(self, coords: list[Indices]) -> np.ndarray:
+        """A version that was once recorded holds until the revision changes, as the sums do."""
         box = [slice(int(along[0]), int(along[-1]) + 1) for along in coords]
-        recorded = read_outer(self.group.versions, box)[np.ix_(*(c - c[0] for c in coords))]
-        return differ(recorded, current_versions(self.data, coords))
+        places, (known_box, recorded) = np.ix_(*(c - c[0] for c in coords)), self._recorded
+        current = current_versions(self.data, coords)
+        if known_box != box or (changed := differ(recorded[places], current)).any():
+            recorded = read_outer(self.group.versions, box)
+            changed = differ(recorded[places], current)
+            if recorded.size <= _REMEMBERED_VERSIONS:
+                self._recorded = box, recorded
+        return changed
 
     def _cells(self, box: Box, coords: list[Indices]) -> Box:
         spans = zip(box, coords, self.data.geometry.shards, strict=True)

@@ -275,7 +275,7 @@ class Stats:
             snapshot.advise(question.region, statistic, fields)
             steps = (
                 step
-                for region, summary in portions
+                for region, summary in reversed(portions)  # The raw rims take longest.
                 for step in (
                     summary.steps(region, fields)
                     if summary

@@ -162,7 +162,7 @@ class Accumulation:
                 parts = dict(enumerate(piece))
                 for axis, runs in ranges.items():
                     each = np.arange(len(runs.starts))
-                    parts[axis] = Runs(each, each + 1, runs.places, False).part()
+                    parts[axis] = Runs(each, each + 1, runs.places, False).part
                 piece = tuple(parts.values())
                 yield Step(piece, functools.partial(self._subtract, piece, ranges, fields))
 
