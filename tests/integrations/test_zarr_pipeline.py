@@ -16,7 +16,7 @@ from zarr.storage import FsspecStore, ObjectStore, ZipStore
 
 import shardwise as sw
 from shardwise.integrations.zarr import bridge
-from shardwise.stores.zarr_python import Place
+from shardwise.stores.zarr_places import NativePlace
 
 OURS = {"codec_pipeline.path": "shardwise.CodecPipeline", "codec_pipeline.fsync": False}
 GRID = {"shape": (9, 10), "chunks": (2, 3), "shards": (4, 6), "dtype": "int32"}
@@ -123,7 +123,7 @@ def test_it_reads_archives_and_web_servers(path, kind, request):
 
 def test_a_place_without_the_array_is_not_read_as_fill_values(path, tmp_path, monkeypatch):
     zarr.create_array(path, **GRID)[:] = 1
-    elsewhere = Place(str(tmp_path / "elsewhere"))
+    elsewhere = NativePlace(str(tmp_path / "elsewhere"))
     monkeypatch.setattr(bridge, "native_place", lambda store, writing: elsewhere)
     with zarr.config.set(OURS), pytest.warns(RuntimeWarning, match="without the safe commit"):
         assert_array_equal(zarr.open_array(path)[:], 1)

@@ -110,7 +110,8 @@ def _open_zarr_object(given: Any, access: Access, storage_options: StorageOption
     if access.write and store.read_only:
         raise ReadOnlyError(f"This {type(store).__name__} of zarr-python's is read-only.")
 
-    from shardwise.stores.zarr_python import ZarrAdapter, native_place, unwrapped
+    from shardwise.stores.zarr_places import native_place
+    from shardwise.stores.zarr_python import ZarrAdapter, unwrapped
 
     if native := native_place(store, writing=access.write):
         return native.open(path, access)

@@ -18,14 +18,14 @@ from shardwise.format.geometry import Shape
 from shardwise.format.metadata import ArrayMetadata, parse_array
 from shardwise.integrations.zarr.batches import Batch, ChunkRequest, split_path
 from shardwise.stores.base import Access
-from shardwise.stores.zarr_python import Place, native_place
+from shardwise.stores.zarr_places import NativePlace, native_place
 
 # A read up to this size from a local disk is over sooner than another thread could take it on.
 _INLINE_BYTES = 2 << 20
 
 
 class _Address(NamedTuple):
-    place: Place
+    place: NativePlace
     path: str
     writing: bool
 
