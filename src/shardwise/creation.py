@@ -213,7 +213,7 @@ def _opened(data: Any, dtype: DTypeLike | None) -> Any:
         store = open_store(data, Access())
         if not is_array(document := read_node(store)):
             raise _not_one_array(f"the group {store}")
-        return Array(StoredArray(store, parse_array(document, str(store))))
+        return Array(StoredArray.of(store, document))
     if isinstance(data, Mapping) or type(data).__name__ == "Group":
         raise _not_one_array(f"a {type(data).__name__}")
     if is_sliceable(data):

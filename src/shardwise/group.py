@@ -11,7 +11,6 @@ from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, ExistsError, MemberNotFoundError, ReadOnlyError
 from shardwise.format.cached import cached_property
 from shardwise.format.documents import METADATA_KEYS, Document, group_document, is_array
-from shardwise.format.metadata import parse_array
 from shardwise.html import group_html
 from shardwise.nodes.attributes import Attributes
 from shardwise.nodes.consolidated import Catalog, below
@@ -206,7 +205,7 @@ def create_group(
 
 def as_node(store: Store, document: Document) -> Array | Group:
     if is_array(document):
-        return Array(StoredArray(store, parse_array(document, str(store))))
+        return Array(StoredArray.of(store, document))
     return Group(store, document)
 
 

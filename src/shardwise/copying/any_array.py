@@ -16,7 +16,6 @@ from shardwise.engine.requests import box_request
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, MetadataError, NotFoundError
 from shardwise.format.geometry import Box, Shape
-from shardwise.format.metadata import parse_array
 from shardwise.nodes.documents import read_node
 from shardwise.stores import open_store
 from shardwise.stores.base import Access
@@ -88,7 +87,7 @@ def as_cells(data: Any) -> Cells:
     elif library == "zarr":
         with suppress(MetadataError, NotFoundError):  # What only zarr-python can open, it reads.
             store = open_store(data, Access())
-            data = StoredCells(StoredArray(store, parse_array(read_node(store), str(store))))
+            data = StoredCells(StoredArray.of(store, read_node(store)))
     if stored_behind(data):
         cells: Cells = data
         return cells

@@ -16,7 +16,7 @@ from shardwise.engine.shards import Shard
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.codecs import Pipeline
 from shardwise.format.compressors import Compressors
-from shardwise.format.geometry import Box, Geometry, c_strides, ceil_div
+from shardwise.format.geometry import Box, ceil_div
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.selection import Indices
 from shardwise.kernel import crc32c
@@ -45,7 +45,7 @@ def repack_shard(
         ahead = 2 if source.store.concurrency > 1 else 0  # Requests stay in flight meanwhile.
         keys = _batches(occupancy, geometry.shard_box(number), ceil_div(batch_bytes, 1 + ahead))
         for batch in prefetched(read_batch, keys, ahead) if ahead else map(read_batch, keys):
-            coords = _coordinates(source.geometry, batch.keys)
+            coords = source.geometry.chunk_coords(batch.keys)
             slots = coords % geometry.chunks_per_shard @ geometry.slot_keys
             note(slots, batch)
             yield Encoded(slots, batch.lengths, [batch.data])
@@ -61,16 +61,8 @@ def _check(source: StoredArray, batch: StoredChunks) -> None:
     for at, (start, stop) in enumerate(itertools.pairwise([0, *batch.lengths.cumsum().tolist()])):
         if not looks_whole(batch.data[start:stop], pipeline, nbytes):
             # Decoding either names the damage, or shows that the frame is only unusual.
-            coords = geometry.chunk_coords(int(batch.keys[at]))
+            coords = tuple(geometry.chunk_coords(batch.keys[at]).tolist())
             read(source, box_request(geometry.chunk_box(coords)))
-
-
-def _coordinates(geometry: Geometry, keys: Indices) -> Indices:
-    counts, grid = geometry.chunks_per_shard, geometry.shard_grid
-    shards, slots = np.divmod(keys[:, None], geometry.slots)
-    return np.asarray(
-        shards // c_strides(grid) % grid * counts + slots // c_strides(counts) % counts
-    )
 
 
 def _batches(occupancy: Occupancy, box: Box, batch_bytes: int) -> Iterator[Indices]:

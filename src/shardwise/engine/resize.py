@@ -32,7 +32,7 @@ def resize(stored: StoredArray, new_shape: Callable[[StoredArray], Shape]) -> St
     check_not_growing(store := stored.store)
 
     def change(document: Document) -> Document:
-        current = StoredArray(store, parse_array(document, str(store)))
+        current = StoredArray.of(store, document)
         shape = new_shape(current)
         document = document | {"shape": list(shape)}
         try:
@@ -45,7 +45,7 @@ def resize(stored: StoredArray, new_shape: Callable[[StoredArray], Shape]) -> St
         )
         return document
 
-    return StoredArray(store, parse_array(update_node(store, change), str(store)))
+    return StoredArray.of(store, update_node(store, change))
 
 
 def set_shape(store: Store, shape: Sequence[int], *, in_haste: bool = False) -> None:
@@ -62,7 +62,7 @@ def with_length(stored: StoredArray, axis: int, length: int) -> StoredArray:
     shape = list(stored.geometry.shape)
     shape[axis] = length
     document = stored.metadata.document | {"shape": shape}
-    return StoredArray(stored.store, parse_array(document, str(stored.store)))
+    return StoredArray.of(stored.store, document)
 
 
 def erase_beyond(stored: StoredArray, axis: int, length: int) -> None:

@@ -4,6 +4,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -12,8 +13,9 @@ from shardwise.engine.index_cache import SHARDS
 from shardwise.engine.shards import Shard
 from shardwise.errors import CorruptDataError, ReadOnlyError, StoreError
 from shardwise.format.cached import cached_property
+from shardwise.format.documents import Document
 from shardwise.format.dtypes import has_fixed_size
-from shardwise.format.metadata import ArrayMetadata
+from shardwise.format.metadata import ArrayMetadata, parse_array
 from shardwise.format.shard_index import Index
 from shardwise.kernel import DamagedChunk, Plan, ShardFiles, UnreadShard, decode_index
 from shardwise.kernel._files import Latency
@@ -44,6 +46,10 @@ class StoredArray:
         self.number = next(_numbers)
         # Whether writers may bet that a ragged shard in an object store does not exist yet.
         self.edges_seem_new = True
+
+    @classmethod
+    def of(cls, store: Store, document: Document) -> Self:
+        return cls(store, parse_array(document, str(store)))
 
     def __reduce__(self) -> tuple[type["StoredArray"], tuple[Store, ArrayMetadata]]:
         return StoredArray, (self.store, self.metadata)
@@ -184,8 +190,9 @@ class StoredArray:
 
     def corruption(self, damage: DamagedChunk) -> CorruptDataError:
         key = self.metadata.shard_key(damage.key // self.geometry.slots)
+        coords = tuple(self.geometry.chunk_coords(damage.key).tolist())
         return CorruptDataError(
-            f"{self.store}: chunk {self.geometry.chunk_coords(damage.key)} in shard {key!r} is "
+            f"{self.store}: chunk {coords} in shard {key!r} is "
             f"damaged: {damage.reason}. Restore the shard, or write the chunk again."
         )
 

@@ -9,6 +9,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 from shardwise.format.cached import cached_property
 
 Shape = tuple[int, ...]
@@ -141,7 +144,9 @@ class Geometry:
         steps = zip(coords, self.chunks_per_shard, self.shard_keys, self.slot_keys, strict=True)
         return sum(n // per * shard + n % per * slot for n, per, shard, slot in steps)
 
-    def chunk_coords(self, key: int) -> Shape:
-        shard = unravel(key // self.slots, self.shard_grid)
-        slot = unravel(key % self.slots, self.chunks_per_shard)
-        return tuple(a * n + b for a, n, b in zip(shard, self.chunks_per_shard, slot, strict=True))
+    def chunk_coords(self, keys: ArrayLike) -> NDArray[np.int64]:
+        """The coordinates of one key, or a row of them for each of many."""
+        grid, counts = np.array([self.shard_grid, self.chunks_per_shard], np.int64)
+        shard_keys, slot_keys = np.array([self.shard_keys, self.slot_keys], np.int64)
+        column = np.asarray(keys, np.int64)[..., None]
+        return np.asarray(column // shard_keys % grid * counts + column // slot_keys % counts)

@@ -9,7 +9,6 @@ from shardwise.copying.dataset import ArrayNode, Dataset
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.cf import fill_value_attribute
 from shardwise.format.documents import is_array
-from shardwise.format.metadata import parse_array
 from shardwise.hierarchy.upgrade_ome import upgraded
 from shardwise.nodes.documents import read_node
 from shardwise.nodes.walk import Fault, Flaw, LooseFile, Node, walk
@@ -58,7 +57,7 @@ def open_hierarchy(root: Store, skips: Callable[[Store], bool] = lambda _: False
 
 
 def _array_node(node: Node) -> ArrayNode:
-    metadata = parse_array(node.document, str(node.store))
+    metadata = (stored := StoredArray.of(node.store, node.document)).metadata
     attributes = dict(node.document.get("attributes") or {})
     if metadata.zarr_format == 2 and metadata.dimension_names is not None:
         del attributes["_ARRAY_DIMENSIONS"]
@@ -67,5 +66,5 @@ def _array_node(node: Node) -> ArrayNode:
             del attributes["_FillValue"]
         elif node.document.get("fill_value") is not None:
             attributes |= fill_value_attribute(metadata.fill)
-    array = Array(StoredArray(node.store, metadata))
+    array = Array(stored)
     return ArrayNode(array, array.fill_value, array.dimension_names, attributes)

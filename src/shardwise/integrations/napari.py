@@ -36,7 +36,7 @@ def get_reader(path: str | list[str]) -> Callable[[str], list[LayerData]] | None
 def read_layers(path: str) -> list[LayerData]:
     """A layer for each channel, then one for each label image."""
     node = open(path)
-    name = str(store_of(node)).rstrip("/").rpartition("/")[2]
+    name = store_of(node).name
     if isinstance(node, Array):
         return [(node, {"name": name}, "image")]
     scene = open_scene(node)

@@ -53,7 +53,7 @@ def image_group(store: Store, given: Any, check: Callable[[Dataset], object]) ->
         return store
     if is_unfinished(store):
         raise ExistsError(f"{store} holds an unfinished job. Let that end first.")
-    if (parent := store.parent()) is not None and _is_level(parent, _name(store)):
+    if (parent := store.parent()) is not None and _is_level(parent, store.name):
         return parent
     check(open_hierarchy(store))
     _check_movable(store, document)
@@ -78,7 +78,7 @@ def finish_move(store: Store) -> None:
 def image_above(group: Store) -> Owner | None:
     """If `group` is `<image>/labels/<name>`."""
     folder = group.parent()
-    if folder is None or _name(folder) != ome.LABELS or (place := folder.parent()) is None:
+    if folder is None or folder.name != ome.LABELS or (place := folder.parent()) is None:
         return None
     if (image := ome.read_image(_attributes(place), str(place))) is None:
         return None
@@ -123,7 +123,7 @@ def list_label(label: Store) -> None:
 
     def listed(document: Document) -> Document:
         attributes = document.get("attributes") or {}
-        attributes = ome.with_label(attributes, _name(label))
+        attributes = ome.with_label(attributes, label.name)
         return document | {"attributes": ome.in_version_of(attributes, own)}
 
     if folder := label.parent():
@@ -135,9 +135,9 @@ def list_label(label: Store) -> None:
 def unlist_label(label: Store) -> None:
     def unlisted(document: Document) -> Document:
         attributes = document.get("attributes") or {}
-        return document | {"attributes": ome.without_label(attributes, _name(label))}
+        return document | {"attributes": ome.without_label(attributes, label.name)}
 
-    if (folder := label.parent()) and _name(label) in ome.label_paths(_attributes(folder)):
+    if (folder := label.parent()) and label.name in ome.label_paths(_attributes(folder)):
         update_node(folder, unlisted)
 
 
@@ -176,7 +176,7 @@ def _check_movable(store: Store, document: Document) -> None:
             f"{store}/0, or make a copy with `shardwise convert --levels`."
         )
     parent, names = store.parent(), document.get("dimension_names") or []
-    if parent and find_node(parent) and set(names) & set(member_names(parent)) - {_name(store)}:
+    if parent and find_node(parent) and set(names) & set(member_names(parent)) - {store.name}:
         raise ArgumentError(
             f"{store} is a variable of the dataset {parent}, which would lose it. Make a copy with "
             "`shardwise convert --levels`."
@@ -189,7 +189,3 @@ def _moving_folder(store: Store) -> Store:
 
 def _attributes(store: Store) -> Document:
     return (find_node(store) or {}).get("attributes") or {}
-
-
-def _name(store: Store) -> str:
-    return str(store).rpartition("/")[2]

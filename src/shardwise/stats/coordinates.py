@@ -14,7 +14,6 @@ from shardwise.format.cached import cached_property
 from shardwise.format.cf import decoding_of
 from shardwise.format.cf_time import is_time, parse_clock, time_terms
 from shardwise.format.documents import is_array
-from shardwise.format.metadata import parse_array
 from shardwise.format.selection import Indices
 from shardwise.nodes.documents import find_node
 from shardwise.stats.format.stats_group import read_all
@@ -32,7 +31,7 @@ def neighbour(data: StoredArray, name: str) -> StoredArray | None:
     parent = data.store.parent()
     if parent is None or not is_array(document := find_node(store := parent.child(name)) or {}):
         return None
-    return StoredArray(store, parse_array(document, str(store)))
+    return StoredArray.of(store, document)
 
 
 def matching_order(theirs: NDArray[Any], ours: NDArray[Any]) -> Indices | None:

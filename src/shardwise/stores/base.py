@@ -102,6 +102,11 @@ class Store(ABC):
     def __str__(self) -> str:
         """A path or URL without credentials. Equal for stores that are the same place."""
 
+    @property
+    def name(self) -> str:
+        """The last part of its path."""
+        return str(self).rstrip("/").rpartition("/")[2]
+
     @abstractmethod
     def child(self, path: str) -> "Store": ...
 

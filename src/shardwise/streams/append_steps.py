@@ -19,7 +19,6 @@ from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, ExistsError, ShardwiseError
 from shardwise.format.compressors import Compressors
 from shardwise.format.documents import is_array
-from shardwise.format.metadata import parse_array
 from shardwise.jobs.journal import Journal, Settings, check_idle
 from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
@@ -157,7 +156,7 @@ class DatasetAppend:
         keys = {manifest.KEY, zep5.KEY}
         summaries = {n.path for n in nodes if keys & set(n.document.get("attributes") or ())}
         arrays = {
-            node.path: StoredArray(node.store, parse_array(node.document, str(node.store)))
+            node.path: StoredArray.of(node.store, node.document)
             for node in nodes
             if is_array(node.document) and summaries.isdisjoint(steps_to(node.path))
         }
@@ -224,7 +223,7 @@ class DatasetAppend:
 
     def _stored(self, path: str) -> StoredArray:
         store = self.target.child(path)
-        return StoredArray(store, parse_array(read_node(store), str(store)))
+        return StoredArray.of(store, read_node(store))
 
     def _update_stats(self, path: str) -> None:
         job, array = self.job, Array(self._stored(path))

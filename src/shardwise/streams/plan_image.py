@@ -16,7 +16,7 @@ from shardwise.format.axes import PerAxis
 from shardwise.format.compressors import Compressors
 from shardwise.format.documents import Document, group_document, is_array
 from shardwise.format.geometry import Shape, ceil_div
-from shardwise.format.metadata import new_array, parse_array
+from shardwise.format.metadata import new_array
 from shardwise.hierarchy.version_above import in_version_above
 from shardwise.layout.choose import Chunks, Shards, is_auto
 from shardwise.layout.growth import streamed_layout
@@ -55,9 +55,9 @@ class ImagePlan:
         arrays = []
         for path, document in self.levels.items():
             place = store.child(path)
-            arrays.append(found := StoredArray(place, parse_array(read_node(place), str(place))))
+            arrays.append(found := StoredArray.of(place, read_node(place)))
             found.check_writable()
-            wanted = _level_facts(StoredArray(place, parse_array(document, str(place))))
+            wanted = _level_facts(StoredArray.of(place, document))
             check({n: wanted[n] for n in ("shape", "dtype", *self.given)}, _level_facts(found))
         return arrays
 

@@ -136,14 +136,14 @@ class _Routes:
             layers, _ = self._shown.get(renew=True)
             if name:
                 url = f"{request.url.scheme}://{request.url.netloc}/{self._token}/{_LAYERS}"
-                state = viewer_state(layers, url, _name(self._store))
+                state = viewer_state(layers, url, self._store.name)
                 return respond(request, held(dump_document(state)), "application/json")
         if not (load := self._client.get(name := name or "index.html")):
             return None
         return respond(request, held(load()), mimetypes.guess_type(name)[0] or "text/plain")
 
     def _open_layers(self) -> tuple[list[Layer], V2Dataset]:
-        layers = open_layers(opening.open(self._store), _name(self._store))
+        layers = open_layers(opening.open(self._store), self._store.name)
         return layers, V2Dataset.of(layers_dataset(layers))
 
 
@@ -172,7 +172,3 @@ def _v2_value(dataset: V2Dataset, key: str) -> RangeReader | None:
     if file := dataset.files.get(key):
         return functools.partial(file[0].read, file[1])
     return None
-
-
-def _name(store: Store) -> str:
-    return str(store).rstrip("/").rpartition("/")[2]

@@ -24,7 +24,7 @@ from shardwise.integrations.xarray.labels import (
     unselectable,
 )
 from shardwise.stats.coordinates import neighbour
-from shardwise.stats.format.stats_group import name_of, read_all
+from shardwise.stats.format.stats_group import read_all
 from shardwise.stats.query.polygons import TURN
 
 _DESCRIPTIVE = ("units", "long_name", "standard_name", "calendar")
@@ -90,7 +90,7 @@ def _frame(array: Array) -> xr.DataArray:
     coords = {dim: _coordinate(array, dim, n) for dim, n in zip(dims, array.shape, strict=True)}
     nothing = np.broadcast_to(np.int8(0), array.shape)
     return xr.DataArray(
-        nothing, coords, dims, name_of(stored_of(array).store), _described(stored_of(array))
+        nothing, coords, dims, stored_of(array).store.name, _described(stored_of(array))
     )
 
 

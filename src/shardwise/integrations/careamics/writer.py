@@ -12,7 +12,6 @@ from careamics.utils.reshape_array import RestoredAxesTransform
 from shardwise.array import Array, stored_of
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError
-from shardwise.format.metadata import parse_array
 from shardwise.jobs.journal import Rivals
 from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
@@ -213,9 +212,7 @@ class PredictionWriter(PredictionWriterCallback):  # type: ignore[misc]
             barrier()
             for image in set(self._source.images) - arrays.keys() if self._claim else ():
                 store = work.child(image.path)
-                self._results.add(
-                    image, StoredArray(store, parse_array(read_node(store), str(store)))
-                )
+                self._results.add(image, StoredArray.of(store, read_node(store)))
         if self._claim:
             with self._claim:
                 self._place().publish(self._results.documents())

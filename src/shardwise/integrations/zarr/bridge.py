@@ -122,7 +122,7 @@ class Bridge:
         if shape == stored.geometry.shape:
             return stored
         document = stored.metadata.document | {"shape": list(shape)}
-        grown = StoredArray(stored.store, parse_array(document, str(stored.store)))
+        grown = StoredArray.of(stored.store, document)
         address, current = self._opened
         if current is stored:
             self._opened = address, grown

@@ -62,7 +62,7 @@ def find_files(url: str, storage_options: StorageOptions) -> list[RemoteFile]:
             raise NotFoundError(f"No file matches {folder}/{'/'.join(pattern)}.")
         return [RemoteFile(folder, entry) for entry in found]
     place = open_store(url, Access(), storage_options)
-    above, name = place.parent(), str(place).rpartition("/")[2]
+    above, name = place.parent(), place.name
     # A web server may answer for a folder too, so there only the name tells a file.
     may_be_file = place.can_list or name.lower().endswith(_SUFFIXES) or format_by_suffix(Path(name))
     if above and may_be_file and (entry := above.stat(name)):

@@ -82,7 +82,7 @@ class StatsGroup:
             return self._known[axes]
         store = self.store.child(_weights_name(axes))
         document = find_node(store)
-        values = document and read_all(StoredArray(store, parse_array(document, str(store))))
+        values = document and read_all(StoredArray.of(store, document))
         if not isinstance(values, np.ndarray) or np.isnan(values).any():
             raise _incomplete(store)
         if values.nbytes <= _REMEMBERED_WEIGHT_BYTES:
@@ -169,18 +169,14 @@ def write_all(stored: StoredArray, values: NDArray[Any]) -> None:
     write(stored, box_request(whole_box(values.shape)), values)
 
 
-def name_of(array: Store) -> str:
-    return str(array).rstrip("/").rpartition("/")[2]
-
-
 def origin_of(array: Store) -> Document:
-    return {"name": name_of(array), "place": xxhash.xxh3_64_hexdigest(ascii(str(array)).encode())}
+    return {"name": array.name, "place": xxhash.xxh3_64_hexdigest(ascii(str(array)).encode())}
 
 
 def beside(array: Store, suffix: str) -> Store:
     if (parent := array.parent()) is None:
         raise ArgumentError(f"There is no place beside {array} for statistics. Give a location.")
-    return parent.child(name_of(array) + suffix)
+    return parent.child(array.name + suffix)
 
 
 def writable(store: Store, access: Access) -> Store:

@@ -16,7 +16,7 @@ from shardwise.jobs.runner import Job
 from shardwise.jobs.target import Target
 from shardwise.nodes.documents import find_node
 from shardwise.stats.format.blocks import AxisSet
-from shardwise.stats.format.stats_group import StatsGroup, name_of
+from shardwise.stats.format.stats_group import StatsGroup
 from shardwise.stats.query.node_tree import NodeTree
 from shardwise.stats.query.scan import add_up
 from shardwise.stats.reductions import PLAIN, WEIGHTED, Totals
@@ -39,7 +39,7 @@ def check_room(data: StoredArray, stats: Store, job: Job) -> None:
 def _place(data: StoredArray, stats: Store) -> Store:
     if (parent := stats.parent()) is None:
         raise ArgumentError(f"There is no place beside {stats} for a ZEP 5 group.")
-    store = parent.child(name_of(data.store) + zep5.SUFFIX)
+    store = parent.child(data.store.name + zep5.SUFFIX)
     if (found := find_node(store)) and zep5.KEY not in (found.get("attributes") or {}):
         raise ExistsError(f"{store} holds something other than a ZEP 5 group.")
     return store

@@ -111,7 +111,7 @@ class _Tree:
     def _add_array(self, node: Node) -> None:
         self.documents[node.path] = node.document
         try:
-            stored = StoredArray(node.store, parse_array(node.document, str(node.store)))
+            stored = StoredArray.of(node.store, node.document)
             stored.coder()
             self.arrays[node.path] = stored
         except MetadataError as error:  # It may be ours: a codec or a type that other tools know.

@@ -12,7 +12,6 @@ from shardwise.engine.read import read
 from shardwise.engine.requests import boxes_request
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import CorruptDataError, StoreError
-from shardwise.format.geometry import Geometry, c_strides, unravel
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.selection import Indices
 from shardwise.format.shard_index import ABSENT
@@ -91,9 +90,10 @@ def _check_shard(stored: StoredArray, number: int, key: str) -> tuple[int | None
         slots = np.flatnonzero(shard.index[:, 0] != ABSENT)
         slots = slots[np.argsort(shard.index[slots, 0])]
         step = max(1, min(_BATCH_CHUNKS, _BATCH_BYTES // stored.metadata.chunk_nbytes))
-        findings = []
+        geometry, findings = stored.geometry, []
         for at in range(0, len(slots), step):
-            coords = _coordinates(stored.geometry, number, slots[at : at + step])
+            coords = geometry.chunk_coords(number * geometry.slots + slots[at : at + step])
+            coords = coords[(coords < geometry.chunk_grid).all(axis=1)]  # No other is ever read.
             findings += _check_chunks(stored, coords, key)
         return len(slots), findings
     except CorruptDataError as error:
@@ -104,15 +104,6 @@ def _check_shard(stored: StoredArray, number: int, key: str) -> tuple[int | None
         return 0, [Finding.of(key, error)]
     finally:
         stored.forget(number)
-
-
-def _coordinates(geometry: Geometry, number: int, slots: Indices) -> Indices:
-    """Those of chunks within the array. What a shard holds beyond it is never read."""
-    counts = np.array(geometry.chunks_per_shard, np.int64)
-    origin = counts * np.array(unravel(number, geometry.shard_grid), np.int64)
-    coords = origin + slots[:, None] // np.array(c_strides(counts.tolist()), np.int64) % counts
-    inside: Indices = coords[(coords < geometry.chunk_grid).all(axis=1)]
-    return inside
 
 
 def _check_chunks(stored: StoredArray, coords: Indices, key: str) -> list[Finding]:
