@@ -12,7 +12,6 @@ cnp.import_array()
 
 cdef extern from * nogil:
     int lowest_bit "__builtin_ctzll"(uint64_t)
-    int count_bits "__builtin_popcountll"(uint64_t)
 
 
 ctypedef fused cell:
@@ -29,42 +28,54 @@ cdef enum:
 def runs_of(cells):
     if cells.size >> 32:
         raise ValueError("There are too many cells.")
+    if not cells.size:
+        return np.empty(0, np.uint32), np.empty(0, cells.dtype)
     if cells.strides[cells.ndim - 1] != cells.itemsize or not cells.flags.aligned:
         cells = cells.copy()
-    rows = np.zeros((), np.int64)
-    for length, stride in zip(cells.shape[: cells.ndim - 1], cells.strides):
-        rows = np.add.outer(rows, np.arange(length) * stride)
-    stops, objects = _runs_of(np.empty(0, f"u{cells.itemsize}"), cells, rows.ravel())
-    return stops, objects.view(cells.dtype)
+    cdef int size = cells.itemsize
+    if size == 1:
+        return _runs_of(cells, <const uint8_t *>NULL)
+    if size == 2:
+        return _runs_of(cells, <const uint16_t *>NULL)
+    if size == 4:
+        return _runs_of(cells, <const uint32_t *>NULL)
+    if size == 8:
+        return _runs_of(cells, <const uint64_t *>NULL)
+    raise ValueError("The cells must be integers.")
 
 
-def _runs_of(cell[::1] objects, cnp.ndarray cells, const int64_t[::1] rows):
-    """Mark the last cell of each run, and then collect the marked. `objects` selects the type."""
-    cdef int64_t width = cells.shape[cells.ndim - 1], words = (width + WORD - 1) // WORD
-    cdef uint64_t[:, ::1] marks = np.empty((len(rows), words), np.uint64)
-    cdef const cell *row
-    cdef int64_t y, word, x, count = 0
+cdef tuple _runs_of(cells, const cell *row):
+    """`row` only selects the type."""
+    cdef int axis = cells.ndim - 1
+    cdef int64_t width = cells.shape[axis], size = cells.size, count = 0, room = 0, first = 0
+    cdef int64_t word, at, x
+    cdef cnp.flatiter rows = cnp.PyArray_IterAllButAxis(cells, &axis)
+    cdef cnp.ndarray stops = np.empty(0, np.uint32), objects = np.empty(0, cells.dtype)
     cdef uint64_t bits
     with nogil:
-        for y in range(rows.shape[0]):
-            row = <const cell *>(cells.data + rows[y])
-            for word in range(words):
-                marks[y, word] = bits = _last_cells(row + word * WORD, width - word * WORD)
-                count += count_bits(bits)
-    found = np.empty(count, np.uint32), np.empty(count, f"u{sizeof(cell)}")
-    cdef uint32_t[::1] stops = found[0]
-    objects, count = found[1], 0
-    with nogil:
-        for y in range(rows.shape[0]):
-            row = <const cell *>(cells.data + rows[y])
-            for word in range(words):
-                bits = marks[y, word]
+        while first < size:
+            row = <const cell *>cnp.PyArray_ITER_DATA(rows)
+            for word in range((width + WORD - 1) // WORD):
+                at = word * WORD
+                if count + WORD > room:
+                    room = 2 * room + size // 32 + WORD
+                    with gil:
+                        stops, objects = _resized(stops, count, room), _resized(objects, count, room)
+                bits = _last_cells(row + at, width - at)
                 while bits:
-                    x = word * WORD + lowest_bit(bits)
-                    stops[count], objects[count] = y * width + x + 1, row[x]
+                    x = at + lowest_bit(bits)
+                    (<uint32_t *>stops.data)[count], (<cell *>objects.data)[count] = first + x + 1, row[x]
                     count += 1
                     bits &= bits - 1
-    return found
+            first += width
+            cnp.PyArray_ITER_NEXT(rows)
+    return stops[:count], objects[:count]
+
+
+cdef cnp.ndarray _resized(cnp.ndarray old, int64_t count, int64_t room):
+    new = np.empty(room, old.dtype)
+    new[:count] = old[:count]
+    return new
 
 
 cdef inline uint64_t _last_cells(const cell *row, int64_t left) noexcept nogil:

@@ -30,7 +30,7 @@ from shardwise.tiles.result_axes import ALLOWED, ResultAxes, Zoom
 from shardwise.tiles.tiling import MAX_TILES, TileGrid, check_count
 
 # Small batches are read several at a time, so that the chunks which they share are decoded once.
-_READ_BYTES = 4 << 20
+_READ_BYTES = 8 << 20
 _READS_AHEAD = 2
 _ONE_ARRAY = (
     "Expected one array, or a list of one for each tile. Where a function gives more, as "

@@ -64,6 +64,10 @@ class Block:
         """Whether a cell is known to have been written twice."""
         return self._lacking < 0 or (self._lacking == 0 and not self.complete)
 
+    @property
+    def has_canvas(self) -> bool:
+        return self._canvas is not None
+
     def add(self, piece: Patch) -> bool:
         """Copy a piece, whose box counts from the block's corner. True if it was the last one."""
         canvas = None if self.complete else self._canvas
@@ -86,19 +90,23 @@ class Block:
             values = self._blend.mix(self._box, pieces)
         else:
             values = self._paste(pieces, self._canvas)
-        self._canvas, self._painted = None, []
         self._stash.drop((self, "early"))
-        self._stash.unpin(self)
         slots, lengths, parts = zip(*encode_box(self._stored, self._box, values, None), strict=True)
         # The parts keep far more memory alive than they use. NumPy joins them without the GIL.
         data = np.concatenate([np.empty(0, np.uint8), *itertools.chain(*parts)])
         encoded = np.concatenate(slots), np.concatenate(lengths), data
+        self._canvas, self._painted = None, []
+        self._stash.unpin(self)
         self._stash.append((self, "encoded"), encoded, len(data))
 
     def chunks(self, old: Shard | None) -> Iterator[Encoded]:
         """The chunks that were written to, laid over those of the `old` shard."""
         if not self.complete:
             yield from self._partial_chunks(old)
+            return
+        if self.has_canvas:
+            pieces = self._stash.items((self, "early")) + self._stash.items((self, "late"))
+            yield from encode_box(self._stored, self._box, self._paste(pieces, self._canvas), old)
             return
         [(slots, lengths, data)] = self._stash.items((self, "encoded"))
         encoded, late = Encoded(slots, lengths, [data.data]), self._stash.items((self, "late"))
@@ -271,8 +279,10 @@ class ShardAssembler:
             box = tuple(map(slice, corner, stops))
             block = draft.blocks[corner] = Block(self._stored, box, self._stash, self._blend)
         if block.add(piece):
-            draft.encoding.append(self._encoders.submit(block.encode))
             draft.incomplete -= 1
+            # The commit encodes a shard's last canvas itself, which spares a copy and a thread.
+            if draft.incomplete or not block.has_canvas:
+                draft.encoding.append(self._encoders.submit(block.encode))
             if not draft.incomplete:
                 self._complete.append(draft)
         # Where boxes overlap, more may come for a complete shard: it waits while there is room.

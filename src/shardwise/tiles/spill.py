@@ -5,7 +5,7 @@ import os
 import pickle
 import tempfile
 import threading
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -18,6 +18,8 @@ from shardwise.format.geometry import Shape
 
 # What the Python objects around an item take.
 _ITEM_BYTES = 1000
+# Arrays that are kept for the next `pinned`, since the system zeroes every fresh page.
+_SPARES = 4
 
 
 @dataclass(slots=True)
@@ -37,7 +39,8 @@ class Stash:
         # The file is made of slots whose sizes are powers of two, so that freed ones fit again.
         self._free: defaultdict[int, list[int]] = defaultdict(list)
         self._end = 0
-        self._pinned: dict[Hashable, int] = {}
+        self._pinned: dict[Hashable, NDArray[Any]] = {}
+        self._spares: deque[NDArray[Any]] = deque(maxlen=_SPARES)
         self._lock = threading.Lock()
 
     @property
@@ -59,13 +62,18 @@ class Stash:
         with self._lock:
             if 2 * (self._nbytes + nbytes) > self._limit:
                 return None
-            self._pinned[key] = nbytes
             self._nbytes += nbytes
-        return np.empty(shape, dtype)
+            spare = self._spares.pop() if self._spares else None
+            fits = spare is not None and (spare.shape, spare.dtype) == (shape, dtype)
+            self._pinned[key] = spare if spare is not None and fits else np.empty(shape, dtype)
+            return self._pinned[key]
 
     def unpin(self, key: Hashable) -> None:
+        """The array may be handed out again."""
         with self._lock:
-            self._nbytes -= self._pinned.pop(key, 0)
+            if (array := self._pinned.pop(key, None)) is not None:
+                self._nbytes -= array.nbytes + _ITEM_BYTES
+                self._spares.append(array)
 
     def items(self, key: Hashable) -> list[Any]:
         """In the order of their arrival."""
@@ -81,6 +89,7 @@ class Stash:
 
     def close(self) -> None:
         self._held.clear()
+        self._spares.clear()
         if self._file:
             self._file.close()
 

@@ -131,9 +131,13 @@ class Stitcher:
         """Write all that is left."""
         left = [_Unfinished(output, log) for output in self.outputs]
         is_all = all(out.shards is None and not log.done(out.name) for out in self.outputs)
-        if not is_all:
+        if is_all:
+            grid = self.outputs[0].blend.grid
+            numbers = (ravel(at, grid.counts) for at in grid.order(backward=self.backward))
+            self._write(numbers, [None] * len(left), log, advance)
+        else:
             advance(self.tile_count - sum(1 for _ in self._tiles(left)))
-        self._write(self._tiles(None if is_all else left), left, log, advance)
+            self._write(self._tiles(left), left, log, advance)
 
     def write_region(self, number: int, log: ShardLog) -> None:
         """A region has the shards that start in it."""
@@ -155,26 +159,26 @@ class Stitcher:
             self._write(self._tiles(left, region), left, log, lambda _: None)
 
     def _tiles(
-        self, shards: Sequence[Container[int]] | None, span: Box | None = None
+        self, shards: Sequence[Container[int]], span: Box | None = None
     ) -> Iterator[int]:
         """The numbers of the tiles that these shards of each output need. They lie in `span`."""
         first = self.outputs[0]
 
         def is_wanted(box: Box) -> bool:
-            return shards is None or any(
+            return any(
                 shard in wanted
                 for output, wanted in zip(self.outputs, shards, strict=True)
                 for shard in output.shards_under(first.span(box))
             )
 
         grid, box = first.blend.grid, None if span is None else first.box(span)
-        tiles = grid.tiles(box, backward=self.backward, is_wanted=is_wanted)
+        tiles = map(grid.at, grid.order(box, backward=self.backward, is_wanted=is_wanted))
         return (ravel(t.coords, grid.counts) for t in tiles if is_wanted(first.blend.reach(t)))
 
     def _write(
         self,
         numbers: Iterable[int],
-        shards: Sequence[Container[int]],
+        shards: Sequence[Container[int] | None],
         log: ShardLog,
         advance: Callable[[int], None],
     ) -> None:

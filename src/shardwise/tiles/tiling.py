@@ -178,14 +178,14 @@ class TileGrid:
         within = unravel(number, [len(group) for group in groups])
         return self.at(tuple(group[n] for group, n in zip(groups, within, strict=True)))
 
-    def tiles(
+    def order(
         self,
         box: Box | None = None,
         *,
         backward: bool = False,
         is_wanted: Callable[[Box], bool] | None = None,
-    ) -> Iterator[Tile]:
-        """In order, the tiles whose source holds a cell of `box`.
+    ) -> Iterator[Shape]:
+        """In order, the coordinates of the tiles whose source holds a cell of `box`.
 
         Those that start in one shard are passed over unless the box around them `is_wanted`.
         """
@@ -195,7 +195,7 @@ class TileGrid:
         ]
         for ranges in _product(groups):
             if not is_wanted or is_wanted(tuple(map(AxisTiles.around, self.axes, ranges))):
-                yield from map(self.at, _product([numbers.__iter__ for numbers in ranges]))
+                yield from _product([numbers.__iter__ for numbers in ranges])
 
     def inside(self, tile: Tile) -> Box:
         """The tile's source without its padding."""
@@ -275,7 +275,7 @@ class Tiling(Sequence[Tile]):
         return len(self._grid if self._chosen is None else self._chosen)
 
     def __iter__(self) -> Iterator[Tile]:
-        return self._grid.tiles() if self._chosen is None else map(self._grid.at, self._chosen)
+        return map(self._grid.at, self._grid.order() if self._chosen is None else self._chosen)
 
     @overload
     def __getitem__(self, index: int) -> Tile: ...

@@ -22,7 +22,8 @@ from shardwise.format.selection import Indices
 from shardwise.jobs.shard_log import ShardLog
 from shardwise.jobs.source import Source
 from shardwise.kernel._runs import runs_of
-from shardwise.stores.base import Store
+from shardwise.stores.base import Part, Store
+from shardwise.stores.local.files import joined
 from shardwise.threads import Background, map_all
 from shardwise.tiles.model import Model
 from shardwise.tiles.segment.runs import LabelRuns, renumbered
@@ -184,7 +185,7 @@ def _key(pack: int) -> str:
     return f"pack-{pack}"
 
 
-def _packed(tiles: list[list[LabelRuns]]) -> list[bytes]:
+def _packed(tiles: list[list[LabelRuns]]) -> list[Part]:
     width = 2 + 2 * len(tiles[0])
     table, parts, at = [], [], 8 * width * len(tiles) + _CHECKSUM_BYTES
     for kept, *faces in tiles:
@@ -196,7 +197,7 @@ def _packed(tiles: list[list[LabelRuns]]) -> list[bytes]:
                 table += [at, at := at + len(parts[-1])]
             else:
                 table += [0, 0]
-    return [_sealed(np.array(table, "<i8").tobytes()), b"".join(parts)]
+    return list(joined([_sealed(np.array(table, "<i8").tobytes()), *parts]))
 
 
 def _sealed(data: bytes) -> bytes:
