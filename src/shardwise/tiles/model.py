@@ -39,8 +39,8 @@ _ONE_ARRAY = (
 
 # What the function gives for one tile: an array for each target.
 Values = list[NDArray[Any]]
-# The shape and the type of each of those arrays.
-Forms = list[tuple[Shape, np.dtype[Any]]]
+# The shape and the type of one of those arrays.
+Form = tuple[Shape, np.dtype[Any]]
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Model:
     axes: ResultAxes
     memory: int
     live: Indices | None  # The sorted numbers of the tiles that are not skipped. None for all.
-    forms: Forms | None = None  # What a probe has shown.
+    forms: list[Form] | None = None  # What a probe has shown.
     known: tuple[int, Values] | None = None  # The tile of that probe.
 
     def __post_init__(self) -> None:
@@ -129,11 +129,14 @@ class Model:
         It runs in the caller's thread, where `torch.no_grad` and its like hold.
         """
         known, values = self.known or (None, None)
-        kinds = ((n, n != known and (self.live is None or is_among(n, self.live))) for n in numbers)
+        kinds = ((n, n != known and self._is_live(n)) for n in numbers)
         ahead, behind = itertools.tee(kinds)
         fresh = self._computed(number for number, is_due in ahead if is_due)
         for number, is_due in behind:
             yield next(fresh) if is_due else values if number == known else None
+
+    def _is_live(self, number: int) -> bool:
+        return self.live is None or place_of(number, self.live) is not None
 
     def _computed(self, numbers: Iterable[int]) -> Iterator[Values]:
         size = self.call.batch_size
@@ -202,7 +205,7 @@ def probed(models: list[Model], job: Job) -> list[Model]:
         pairs = zip(model.grids, model.sources, strict=True)
         return tuple((grid.tile, source.metadata.dtype) for grid, source in pairs)
 
-    forms: dict[Hashable, Forms] = {}
+    forms: dict[Hashable, list[Form]] = {}
     known: dict[Model, tuple[int, Values]] = {}
     room = job.memory // 4 if job.scheduler is None else 0
     # An image whose tiles are all skipped gets a call only if its result must match others.
@@ -223,9 +226,9 @@ def probed(models: list[Model], job: Job) -> list[Model]:
     return [replace(m, forms=forms.get(kind(m)), known=known.get(m)) for m in models]
 
 
-def is_among(number: int, ordered: Indices) -> bool:
-    place = ordered.searchsorted(number)
-    return bool(place < len(ordered) and ordered[place] == number)
+def place_of(number: int, ordered: Indices) -> int | None:
+    place = int(ordered.searchsorted(number))
+    return place if place < len(ordered) and ordered[place] == number else None
 
 
 def _grid_beside(other: InputImage, image: InputImage, grid: TileGrid) -> TileGrid:

@@ -193,7 +193,7 @@ def _cover(boxes: list[Box], shape: Shape) -> bool:
 # Enough chunks that Python's share of the work is small, and few enough to stay in a CPU's cache.
 _BLOCK_BYTES = 4 << 20
 # Complete blocks that may wait for each encoding thread before the caller has to.
-_BACKLOG = 8
+_BACKLOG = 4
 
 
 @dataclass
@@ -278,15 +278,16 @@ class ShardAssembler:
         if (block := draft.blocks.get(corner)) is None:
             box = tuple(map(slice, corner, stops))
             block = draft.blocks[corner] = Block(self._stored, box, self._stash, self._blend)
-        if block.add(piece):
+        is_last = block.add(piece)
+        # Where boxes overlap, more may come for a complete shard: it waits while there is room.
+        self._boxes_overlap |= block.overlapped
+        if is_last:
             draft.incomplete -= 1
-            # The commit encodes a shard's last canvas itself, which spares a copy and a thread.
-            if draft.incomplete or not block.has_canvas:
+            # A commit that starts now encodes the last canvas itself, which spares a copy.
+            if draft.incomplete or self._boxes_overlap or not block.has_canvas:
                 draft.encoding.append(self._encoders.submit(block.encode))
             if not draft.incomplete:
                 self._complete.append(draft)
-        # Where boxes overlap, more may come for a complete shard: it waits while there is room.
-        self._boxes_overlap |= block.overlapped
         while self._complete and (not self._boxes_overlap or self._stash.half_full):
             self._commit(self._complete.popleft())
 

@@ -158,9 +158,7 @@ class Stitcher:
         if any(left):
             self._write(self._tiles(left, region), left, log, lambda _: None)
 
-    def _tiles(
-        self, shards: Sequence[Container[int]], span: Box | None = None
-    ) -> Iterator[int]:
+    def _tiles(self, shards: Sequence[Container[int]], span: Box | None = None) -> Iterator[int]:
         """The numbers of the tiles that these shards of each output need. They lie in `span`."""
         first = self.outputs[0]
 

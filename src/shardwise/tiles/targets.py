@@ -27,13 +27,10 @@ from shardwise.opening import open_array
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store
 from shardwise.tiles.images import InputImages
-from shardwise.tiles.model import Model
+from shardwise.tiles.model import Form, Model
 from shardwise.tiles.result_axes import ALLOWED
 from shardwise.tiles.result_groups import ResultHierarchy
 from shardwise.tiles.tiling import TileGrid
-
-# The shape and the type of one tile of a result, unless the function was never called.
-Form = tuple[Shape, np.dtype[Any]] | None
 
 
 @dataclass(frozen=True)
@@ -74,8 +71,8 @@ class Storing:
         stored.coder(writing=True)  # Unknown codecs fail here, before anything is replaced.
         return stored
 
-    def place(self, store: Store, model: Model, form: Form) -> TiledResult:
-        """A new array for a model's results."""
+    def place(self, store: Store, model: Model, form: Form | None) -> TiledResult:
+        """A new array for a model's results. There is no `form` if no tile went through it."""
         image, axes, given = model.image, model.axes, model.image.names
         tile, dtype = form or (axes.grid.tile, image.array.dtype)
         shape = axes.whole_shape(tile)
@@ -119,7 +116,7 @@ class NewTarget:
         self._target = Target(store, job, [p for each in sources for p in each.dataset.places])
         self._hierarchy = ResultHierarchy(sources[0], as_labels=as_labels)
 
-    def place(self, model: Model, form: Form) -> TiledResult:
+    def place(self, model: Model, form: Form | None) -> TiledResult:
         placed = self._storing.place(self._target.work.child(model.image.path), model, form)
         self._hierarchy.add(model.image, placed.stored, list(map(float, model.axes.zoom)))
         return placed
@@ -140,7 +137,7 @@ class OpenedTarget:
         self.store = self.stored.store
         self.stored.check_writable()
 
-    def place(self, model: Model, _: Form) -> TiledResult:
+    def place(self, model: Model, _: Form | None) -> TiledResult:
         shape, axes, grid = self.stored.geometry.shape, model.axes, model.grid
         if not axes.fits(shape, axes.grid.shape):
             raise ArgumentError(

@@ -25,9 +25,9 @@ from shardwise.stores.base import Store
 from shardwise.stores.strays import is_stray
 from shardwise.threads import run_all
 from shardwise.tiles.images import find_images
-from shardwise.tiles.model import Model
+from shardwise.tiles.model import Form, Model
 from shardwise.tiles.result_groups import describe
-from shardwise.tiles.targets import Form, Storing, TiledResult
+from shardwise.tiles.targets import Storing, TiledResult
 
 
 class LabelTarget:

@@ -25,7 +25,7 @@ from shardwise.kernel._runs import runs_of
 from shardwise.stores.base import Part, Store
 from shardwise.stores.local.files import joined
 from shardwise.threads import Background, map_all
-from shardwise.tiles.model import Model
+from shardwise.tiles.model import Model, place_of
 from shardwise.tiles.segment.runs import LabelRuns, renumbered
 from shardwise.tiles.tiling import Tile, TileGrid
 
@@ -157,8 +157,7 @@ class Sections:
     spans: Indices  # The start and the stop of each section in its pack.
 
     def row_of(self, number: int) -> int | None:
-        row = int(self.numbers.searchsorted(number))
-        return row if row < len(self.numbers) and self.numbers[row] == number else None
+        return place_of(number, self.numbers)
 
     def holds(self, row: int, section: int) -> bool:
         """A section of only background is not stored."""
