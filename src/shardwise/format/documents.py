@@ -3,7 +3,8 @@
 import io
 import json
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from shardwise.errors import ArgumentError, MetadataError
 from shardwise.format.limits import MAX_METADATA_BYTES, MAX_METADATA_DEPTH
 
 Document = dict[str, Any]
+# By an object's id and depth: the object, which keeps that id taken, and its copy.
+_Copies = dict[tuple[int, int], tuple[Any, Any]]
 
 V3_KEY = "zarr.json"
 V2_ARRAY_KEY, V2_GROUP_KEY, V2_ATTRIBUTES_KEY = ".zarray", ".zgroup", ".zattrs"
@@ -20,10 +23,36 @@ NODE_KEYS = (V3_KEY, V2_ARRAY_KEY, V2_GROUP_KEY)
 METADATA_KEYS = (*NODE_KEYS, V2_ATTRIBUTES_KEY, V2_CONSOLIDATED_KEY)
 
 
+# From this size on, JSON may hold the documents of many arrays.
+_MANY_ARRAYS_BYTES = 64 << 10
+
+
+def load_json(data: bytes) -> Any:
+    return json.loads(data, object_hook=field_sharer() if len(data) > _MANY_ARRAYS_BYTES else None)
+
+
+def field_sharer() -> Callable[[Document], Document]:
+    """A function that gives arrays' documents one object for equal fields, attributes apart.
+
+    Thousands of arrays then take a tenth of the memory. Nobody changes such a field in place.
+    """
+    fields: dict[str, Any] = {}
+
+    def share(document: Document) -> Document:
+        if "zarr_format" not in document or "shape" not in document:
+            return document
+        return {
+            sys.intern(key): value if key == "attributes" else fields.setdefault(repr(value), value)
+            for key, value in document.items()
+        }
+
+    return share
+
+
 def parse_document(data: bytes, where: str) -> Document:
     too_deep = f"{where} is nested more than {MAX_METADATA_DEPTH} levels deep."
     try:
-        document = json.loads(data)
+        document = load_json(data)
     except RecursionError:
         raise MetadataError(too_deep) from None
     except ValueError as error:
@@ -43,7 +72,8 @@ def parse_document(data: bytes, where: str) -> Document:
 
 def dump_document(document: Mapping[str, Any]) -> bytes:
     buffer = io.BytesIO()  # `json.dumps` would first hold every token as a string of its own.
-    buffer.writelines(map(str.encode, json.JSONEncoder(indent=2).iterencode(to_json(document))))
+    plain = to_json(document, copies={})
+    buffer.writelines(map(str.encode, json.JSONEncoder(indent=2).iterencode(plain)))
     data = buffer.getvalue()
     if len(data) > MAX_METADATA_BYTES:
         raise ArgumentError(
@@ -52,16 +82,26 @@ def dump_document(document: Mapping[str, Any]) -> bytes:
     return data
 
 
-def to_json(value: Any, depth: int = 0, name: object = None) -> Any:
-    """Strict JSON for a value. NaN and the infinities become the strings that Zarr uses."""
+def to_json(value: Any, depth: int = 0, name: object = None, copies: _Copies | None = None) -> Any:
+    """Strict JSON for a value. NaN and the infinities become the strings that Zarr uses.
+
+    With an empty dict for `copies`, what the value holds several times is copied once.
+    """
     if isinstance(value, np.ndarray | np.generic):
         value = (value.astype(str) if value.dtype.kind in "mM" else value).tolist()
-    if isinstance(value, Mapping | list | tuple) and depth >= MAX_METADATA_DEPTH:
-        raise ArgumentError(f"Metadata may be nested at most {MAX_METADATA_DEPTH} levels deep.")
-    if isinstance(value, Mapping):
-        return {str(key): to_json(item, depth + 1, key) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [to_json(item, depth + 1, name) for item in value]
+    if isinstance(value, Mapping | list | tuple):
+        if depth >= MAX_METADATA_DEPTH:
+            raise ArgumentError(f"Metadata may be nested at most {MAX_METADATA_DEPTH} levels deep.")
+        if copies and (known := copies.get((id(value), depth))):
+            return known[1]
+        copy: Any
+        if isinstance(value, Mapping):
+            copy = {str(key): to_json(item, depth + 1, key, copies) for key, item in value.items()}
+        else:
+            copy = [to_json(item, depth + 1, name, copies) for item in value]
+        if copies is not None:
+            copies[id(value), depth] = value, copy
+        return copy
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     if isinstance(value, bytes):

@@ -1,6 +1,5 @@
 """Who is at work on a target, and whether they still live."""
 
-import json
 import os
 import socket
 import time
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardwise.errors import ExistsError
+from shardwise.format.documents import load_json
 from shardwise.text import printable
 
 # Where there are no locks, a claim is renewed this often, and is void after this long.
@@ -56,7 +56,7 @@ class Holder(NamedTuple):
 def parse_record(data: bytes) -> dict[str, Any]:
     """A journal or a lock file. A damaged one says nothing, so that `overwrite` can replace it."""
     with suppress(ValueError, RecursionError):
-        if isinstance(record := json.loads(data), dict):
+        if isinstance(record := load_json(data), dict):
             return record
     return {}
 

@@ -22,6 +22,7 @@ from shardwise.format.documents import (
     NODE_KEYS,
     V2_ATTRIBUTES_KEY,
     Document,
+    field_sharer,
     is_array,
 )
 from shardwise.format.limits import MAX_RANK
@@ -148,9 +149,16 @@ class _Place:
 
 def _by_depth(root: Store, look: Callable[[_Place], Iterator[Found | _Place]]) -> Iterator[Found]:
     """All places of one depth are looked at side by side, so waits do not add up."""
-    places = [_Place("", root)]
+    places, share = [_Place("", root)], field_sharer()
+
+    def see(place: _Place) -> list[Found | _Place]:
+        return [
+            found._replace(document=share(found.document)) if isinstance(found, Node) else found
+            for found in look(place)
+        ]
+
     while places:
-        seen = map_all(lambda place: list(look(place)), places, root.concurrency)
+        seen = map_all(see, places, root.concurrency)
         places = []
         for item in itertools.chain.from_iterable(seen):
             if isinstance(item, _Place):
