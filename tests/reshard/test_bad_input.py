@@ -21,6 +21,7 @@ from support.resharding import (
 
 import shardwise as sw
 from shardwise.copying.passes import Pass
+from shardwise.tools.reshard import rewrite
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -174,6 +175,39 @@ def test_nothing_is_deleted_for_a_shard_that_may_be_wrong(fault, path, monkeypat
             sw.reshard(path, **SETTINGS)
     assert chunks.items() <= tree(path).items()
     assert_array_equal(sw.reshard(path, **SETTINGS)[...], VALUES)
+
+
+@pytest.mark.parametrize("fault", ["chunk", "index", "order"])
+def test_nothing_is_deleted_for_moved_chunks_that_are_wrong_on_the_disk(fault, path, monkeypatch):
+    """Without checksums, any bytes decode."""
+    chunks = {k: v for k, v in tree(write_old(path, compressors=None)).items() if k[0] != "."}
+    layout, repack = {"chunks": "keep", "compressors": "keep"}, rewrite.repack_shard
+
+    def write_badly(*arguments):
+        repack(*arguments)
+        data = bytearray((path / "c/0/0").read_bytes())
+        if fault == "order":
+            data[:36] = data[18:36] + data[:18]
+        else:
+            data[0 if fault == "chunk" else -5] ^= 1
+        (path / "c/0/0").write_bytes(data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(rewrite, "repack_shard", write_badly)
+        with pytest.raises(sw.ShardwiseError, match="does not read back"):
+            sw.reshard(path, **layout)
+    assert chunks.items() <= tree(path).items()
+    assert_array_equal(sw.reshard(path, **layout)[...], VALUES)
+
+
+def test_damage_within_a_chunk_that_looks_whole_stops_it(path):
+    values = np.tile(VALUES, (10, 10))
+    write_old(path, values, (50, 60), compressors={"id": "blosc", "cname": "lz4"})
+    data = (path / "1.0").read_bytes()
+    (path / "1.0").write_bytes(data[:16] + b"\xff" * (len(data) - 16))
+    with pytest.raises(sw.CorruptDataError, match=r"'1\.0' is damaged"):
+        sw.reshard(path, chunks="keep", compressors="keep")
+    assert (path / "0.0").exists()
 
 
 def test_empty_groups_that_a_reader_makes_meanwhile_do_no_harm(path):

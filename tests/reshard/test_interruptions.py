@@ -21,6 +21,7 @@ from support.resharding import (
     VALUES,
     assert_is_the_group,
     forked,
+    interrupt,
     killed_at_system_call,
     one_task_a_wave,
     tree,
@@ -150,7 +151,7 @@ def test_what_a_deletion_relies_on_is_synced_before_it(path, monkeypatch):
             assert json.loads((path / ".shardwise-job.json").read_text())["shards"]["old/"]
             deleted.append(name)
         unlink(file)
-        if name == ".zarray":
+        if name == ".zattrs":
             unsynced.add(str(path))
 
     monkeypatch.setattr("shardwise.jobs.journal.Journal._keep_saving", lambda *_: None)
@@ -192,17 +193,14 @@ def test_what_is_written_while_the_data_opens_stays(before_any_change, path, mon
     assert_everyone_reads(path, np.concatenate([VALUES, VALUES]))
 
 
-@pytest.mark.parametrize("zarr_format", [2, 3])
-@pytest.mark.parametrize("step", ["move_aside", "publish"])
+@pytest.mark.parametrize(("zarr_format", "made_as"), [(2, 2), (2, 3), (3, 3)])
+@pytest.mark.parametrize("step", ["move_aside", "tidy", "publish"])
 def test_nodes_that_a_program_makes_meanwhile_do_not_pass_for_the_data(
-    step, zarr_format, path, monkeypatch
+    step, zarr_format, made_as, path, monkeypatch
 ):
     """A pipeline that finds nothing there may create its arrays and groups again."""
-    move_aside = metadata.move_aside
 
-    def fail(*given):
-        if step == "move_aside":
-            move_aside(*given)
+    def fail(*_):
         raise KeyboardInterrupt
 
     write_group(path, zarr_format)
@@ -210,11 +208,25 @@ def test_nodes_that_a_program_makes_meanwhile_do_not_pass_for_the_data(
         patch.setattr(metadata, step, fail)
         with pytest.raises(KeyboardInterrupt):
             sw.reshard(path, **SETTINGS)
-    zarr.open_group(path, mode="a").attrs["title"] = "made again"
-    for name in "ab" if step == "move_aside" else "":
-        zarr.open_array(path / name, mode="a", shape=(2, 2), dtype="f4")
+    zarr.open_group(path, mode="a", zarr_format=made_as).attrs["title"] = "made again"
+    for name in "ab":
+        zarr.open_array(path / name, mode="a", shape=(2, 2), dtype="f4", zarr_format=made_as)
     sw.reshard(path, **SETTINGS)
     assert_is_the_group(path)
+    assert not list(path.rglob(".*"))
+
+
+@pytest.mark.parametrize(("made_as", "key", "row"), [(2, "3.0", 3), (3, "c/0/0", 0)])
+def test_files_that_such_a_program_overwrites_are_named(made_as, key, row, path):
+    sound = (interrupt(write_old(path)) / key).read_bytes()
+    time.sleep(0.02)  # Files' times go in steps.
+    made = zarr.create_array(path, shape=(4, 1), chunks=(1, 1), dtype="u1", zarr_format=made_as)
+    made[row] = 1
+    with pytest.raises(sw.ShardwiseError, match=f"wrote over .*{key}.*delete"):
+        sw.reshard(path, **SETTINGS)
+    (path / key).write_bytes(sound)
+    (path / {2: ".zarray", 3: "zarr.json"}[made_as]).unlink()
+    assert_array_equal(sw.reshard(path, **SETTINGS)[...], VALUES)
 
 
 @pytest.mark.parametrize(

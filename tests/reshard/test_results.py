@@ -23,6 +23,7 @@ from support.resharding import (
 )
 
 import shardwise as sw
+from shardwise.tools.reshard.rewrite import Rewrite
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -97,6 +98,25 @@ def test_a_huge_sparse_array_costs_what_it_stores(path):
     old[5, 5] = old[-1, -1] = 7
     new = sw.reshard(path, chunks=(64, 64), shards=(512, 512))
     assert (new[5, 5], new[-1, -1], new[6, 6]) == (7, 7, 0)
+
+
+@pytest.mark.parametrize("shards", [None, (6, 6)])
+@pytest.mark.parametrize("is_direct", [True, False])
+def test_moved_chunks_are_read_once_where_files_can_be_read_past_the_cache(
+    is_direct, shards, path, monkeypatch
+):
+    write_old(path, zarr_format=3, shards=shards)
+    try:
+        os.close(os.open(path / "zarr.json", os.O_DIRECT))
+    except (AttributeError, OSError):
+        pytest.skip("This file system has no direct reads.")
+    compared, compare = [], Rewrite._compare
+    monkeypatch.setattr(Rewrite, "_compare", lambda *given: compared.append(compare(*given)))
+    if not is_direct:
+        monkeypatch.delattr(os, "O_DIRECT")
+    sw.reshard(path, chunks="keep", compressors="keep", shards=(9, 6))
+    assert len(compared) == (0 if is_direct else 2)
+    assert_everyone_reads(path, VALUES)
 
 
 def test_a_second_call_changes_nothing(path):

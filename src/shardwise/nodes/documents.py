@@ -203,7 +203,7 @@ def put_document(store: Store, document: Document, path: str = "") -> None:
 def publish_node(store: Store, document: Document) -> None:
     """Store a node's document, whatever was there. A job ends with this, for its root last."""
     put_document(store, document)
-    _note_change(store)
+    note_change(store)
 
 
 def update_node(
@@ -222,7 +222,7 @@ def update_node(
         return document
 
     document = store.update(V3_KEY, step)
-    _note_change(store)
+    note_change(store)
     return document
 
 
@@ -236,7 +236,7 @@ def create_node(store: Store, document: Document) -> Document | None:
         return existing
 
     if (existing := store.update(V3_KEY, step)) is None:
-        _note_change(store)
+        note_change(store)
     return existing
 
 
@@ -244,7 +244,7 @@ def withdraw_node(store: Store) -> None:
     """Delete a node's document, so that it no longer opens."""
     for key in NODE_KEYS:
         store.put(key, None)
-    _note_change(store)
+    note_change(store)
     for group, _, paths in _groups_above([store], V2_GROUP_KEY):
         if group.stat(V2_CONSOLIDATED_KEY):
             group.update(V2_CONSOLIDATED_KEY, functools.partial(_drop_from_v2, group, paths))
@@ -270,7 +270,8 @@ def renewing_once(*, on_failure: bool = True) -> Iterator[None]:
         _tell_groups_above(changed)
 
 
-def _note_change(store: Store) -> None:
+def note_change(store: Store) -> None:
+    """Tell the groups above that a node's document was stored or deleted."""
     if (changed := _changed.get()) is None:
         _tell_groups_above([store])
     else:

@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 from shardwise.engine.list_shards import list_array
-from shardwise.errors import StoreError
+from shardwise.errors import MetadataError, StoreError
 from shardwise.format import documents
 from shardwise.format.documents import V3_KEY, Document, is_array
 from shardwise.format.metadata import parse_array
 from shardwise.jobs.target import write_members
-from shardwise.nodes.documents import JOURNAL_KEY, find_node, publish_node, withdraw_node
+from shardwise.nodes.documents import JOURNAL_KEY, find_node, note_change, publish_node, withdraw_node
 from shardwise.nodes.walk import CHUNK_NAME
 from shardwise.stores.local.folders import tree_below
 from shardwise.stores.local.store import LocalStore
-from shardwise.stores.strays import is_deleted, is_temporary
+from shardwise.stores.strays import TEMPORARY_SUFFIX, is_deleted, is_temporary
+from shardwise.text import first_of
 from shardwise.threads import map_all, run_all
 from shardwise.tools.reshard.record import Plan, name_aside
 
@@ -27,11 +28,18 @@ _OLD_KEYS = (
     documents.V2_ATTRIBUTES_KEY,
 )
 _SYNC_WORKERS = 8
+# The root's document is renamed to this, and its new one from this. So the file is there exactly
+# while the data is closed, and a document that is found meanwhile is some other program's.
+_CLOSED = f".shardwise-closed{TEMPORARY_SUFFIX}"
+
+
+def is_closed(root: LocalStore) -> bool:
+    return os.path.lexists(f"{root}/{_CLOSED}")
 
 
 def is_untouched(root: LocalStore, plan: Plan) -> bool:
     """Whether a run was stopped before it changed anything, so that the data may be in use."""
-    if plan.stage != "withdrawing" or not _all_there(root, plan.old):
+    if plan.stage != "withdrawing" or is_closed(root) or not _all_there(root, plan.old):
         return False
     return not any(plan.has_moved(root, path) for path in plan.rewritten)
 
@@ -61,10 +69,20 @@ def _is_blank(document: Document) -> bool:
 def withdraw(root: LocalStore, plan: Plan) -> None:
     """From here on nothing opens. The root goes first, and with it the groups above forget it."""
 
+    top = plan.old[""]
+    opening = V3_KEY if top["zarr_format"] == 3 else [*documents.v2_files(top)][-1]
+
     def remove(path: str) -> None:
-        if os.path.isdir(str(store := root.child(path))):
-            for key in _OLD_KEYS:
-                store.remove(key)
+        if not os.path.isdir(folder := f"{root}/{path}"):
+            return
+        keys = [key for key in _OLD_KEYS if os.path.lexists(f"{folder}/{key}")]
+        if keys or plan.stage == "withdrawing":  # A stopped run may have deleted and not synced.
+            store = root.child(path)
+            for key in keys:
+                if (path, key) == ("", opening):
+                    store.rename(key, _CLOSED)
+                else:
+                    store.remove(key)
             store.sync()
 
     remove("")
@@ -112,8 +130,31 @@ def unplanned(file: str) -> StoreError:
     )
 
 
+def check_not_written(root: LocalStore, plan: Plan, path: str, files: Iterable[str]) -> None:
+    """A program that finds no array may create one, and then writes over our `files`."""
+    found = None
+    with suppress(MetadataError):
+        found = find_node(store := root.child(path))
+    if not (found and is_array(found)) or (plan.stage == "withdrawing" and found == plan.old[path]):
+        return
+    stopped = os.stat(f"{root}/{JOURNAL_KEY}").st_mtime_ns
+    if written := [file for file in files if os.lstat(file).st_mtime_ns > stopped]:
+        key = V3_KEY if found["zarr_format"] == 3 else documents.V2_ARRAY_KEY
+        raise StoreError(
+            f"A program created {store} again after the resharding stopped, and wrote over "
+            f"{first_of(written)}. Stop it, put back what it overwrote, and delete {store}/{key}."
+        )
+
+
 def publish(root: LocalStore, plan: Plan) -> None:
     """Once all nodes are there the data may be in use, and what was changed since then stays."""
+    if is_closed(root):
+        write_members(root, plan.new)
+        root.put(_CLOSED, [documents.dump_document(plan.new[""])])
+        root.rename(_CLOSED, V3_KEY)
+        root.sync()
+        note_change(root)
+        return
     found = find_node(root)
     kept = {path: new for path, new in plan.new.items() if os.path.isdir(f"{root}/{path}")}
     if not found or _is_blank(found) or not _all_there(root, kept):
@@ -127,8 +168,8 @@ def remove_temporaries(root: LocalStore, plan: Plan) -> None:
 
     def clear(path: str) -> None:
         for name in (store := root.child(path)).names():
-            if is_temporary(name) and name.startswith((*_OLD_KEYS, f"{JOURNAL_KEY}.")):
-                store.remove(name)
+            if is_temporary(name) and name.startswith((*_OLD_KEYS, f"{JOURNAL_KEY}.", f"{_CLOSED}.")):
+                store.unlink(name)
 
     _each(root, clear, plan.new)
 

@@ -113,7 +113,7 @@ class Resharding:
         journal.start({})
         if self._is_resumed:
             metadata.remove_temporaries(root, plan)
-        if plan.stage != "publishing":
+        if plan.stage != "publishing" or metadata.is_closed(root):
             metadata.withdraw(root, plan)  # Again, since a reader may have made an empty group.
         if plan.stage == "withdrawing":
             metadata.move_aside(root, plan)
@@ -152,10 +152,13 @@ class Resharding:
                 )
         is_spent = within_edges(listing.shards, replaced)
         self._note_spent(old, listing, is_spent)
+        needed = [(old, listing.shards[~is_spent])]
         if plan.stage == "copying":  # Shards that were not compared may be wrong.
             found = list_array(new := plan.new_array(self.root, path))
             verified = self._log.get(verified_name(path), [])
-            self._note_spent(new, found, ~within_edges(found.shards, verified))
+            is_verified = within_edges(found.shards, verified)
+            self._note_spent(new, found, ~is_verified)
+            needed.append((new, found.shards[is_verified]))
             temporary = (k for k in found.others if is_temporary(k) and k.startswith(("c/", "c.")))
             for key, entry in ((key, new.store.stat(key)) for key in temporary):
                 shard = new.metadata.shard_number(shard_key := key.removesuffix(LOCK_SUFFIX))
@@ -164,6 +167,8 @@ class Resharding:
                 else:
                     self._locked.append((new.store, shard_key))
                 self._spent_bytes.append(entry.size if entry else 0)
+        files = (f"{store}/{key}" for each in needed for store, key in _files_of(*each))
+        metadata.check_not_written(self.root, plan, path, files)
         shards, sizes, stamps = (column[~is_spent] for column in listing[:3])
         return Listing(shards, sizes, stamps, [])
 
