@@ -12,7 +12,7 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, Literal, Self
 
@@ -32,6 +32,7 @@ from shardwise.stores.local.store import LocalStore
 from shardwise.stores.strays import LOCK_SUFFIX, TEMPORARY_SUFFIX
 
 _VERSION = 2
+_PIECE_BYTES, _MANY_ENTRIES = 256 << 10, 64
 
 # Everything that decides what a job writes, as JSON values, under names that a user would know.
 Settings = Mapping[str, Any]
@@ -63,7 +64,7 @@ class Journal:
         self._owns = store.access.locking and rivals != "share"
         self._is_lease = self._owns and not isinstance(store, LocalStore)
         self._version: Version = None  # Of the earlier record.
-        self._checksum: int | None = None  # Of our own, which may be too large to parse again.
+        self._checksum: int | None = None  # Of our own, which may be too large to hold again.
         self._is_stored = self._has_ended = False
         self._lost: ExistsError | None = None
         self._saver: threading.Thread | None = None
@@ -147,7 +148,10 @@ class Journal:
                 record["holder"] = holder._asdict()
             if self._settings is not None:
                 record |= {"settings": self._settings, "shards": self.log.snapshot()}
-            data = [json.dumps(record).encode()]
+            checksum = xxhash.xxh3_128()
+            data = _dumped(record, checksum.update)
+            if not isinstance(self.store, LocalStore):  # A request may be sent again.
+                data = [b"".join(data)]
 
             if self._is_lease:
                 self.store.update(self.key, lambda commit: commit(data, self._own_version()))
@@ -159,7 +163,7 @@ class Journal:
             else:
                 self.store.put(self.key, data)
             self._holder, self._is_stored = holder, True
-            self._checksum = xxhash.xxh3_128_intdigest(data[0])
+            self._checksum = checksum.intdigest()
 
     def check(self) -> None:
         """Raise if the claim is known to be lost. This asks the store only after a long pause."""
@@ -200,9 +204,13 @@ class Journal:
             self._saver.start()
 
     def _own_version(self) -> Version:
+        if isinstance(self.store, LocalStore) and (file := self.store.open(self.key)):
+            checksum = xxhash.xxh3_128()
+            for start in range(0, file.size, _PIECE_BYTES):
+                checksum.update(file.read(start, start + _PIECE_BYTES))
+            if checksum.intdigest() == self._checksum:
+                return file.version
         found = self.store.read(self.key)
-        if found and xxhash.xxh3_128_intdigest(found.data) == self._checksum:
-            return found.version
         version = found.version if found else None
         holder = Holder.of(parse_record(bytes(found.data))) if found else None
         is_ours = holder is not None and holder.run == self._holder.run
@@ -269,6 +277,35 @@ def check_idle(store: Store, file: str = "") -> None:
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(to_json(value), sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _dumped(record: Document, note: Callable[[bytes], None]) -> Iterable[bytes]:
+    """The record's JSON in pieces. A plan for 20,000 arrays has 50 MB."""
+    piece = bytearray()
+    for text in _json_texts(record):
+        if len(piece) > _PIECE_BYTES:
+            note(data := bytes(piece))
+            yield data
+            piece.clear()
+        piece += text.encode()
+    note(data := bytes(piece))
+    yield data
+
+
+def _json_texts(value: Any) -> Iterator[str]:
+    if not _is_large(value):
+        yield json.dumps(value)
+        return
+    for n, (key, item) in enumerate(value.items()):
+        yield f"{', ' if n else '{'}{json.dumps(str(key))}: "
+        yield from _json_texts(item)
+    yield "}"
+
+
+def _is_large(value: Any) -> bool:
+    return type(value) is dict and (
+        len(value) > _MANY_ENTRIES or any(map(_is_large, value.values()))
+    )
 
 
 def _digests(settings: Settings, sources: list[Source]) -> dict[str, str]:
