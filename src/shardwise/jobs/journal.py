@@ -296,7 +296,7 @@ def _json_texts(value: Any) -> Iterator[str]:
     if not _is_large(value):
         yield json.dumps(value)
         return
-    for n, (key, item) in enumerate(value.items()):
+    for n, (key, item) in enumerate([*value.items()]):  # Another thread may add to it.
         yield f"{', ' if n else '{'}{json.dumps(str(key))}: "
         yield from _json_texts(item)
     yield "}"
@@ -304,7 +304,7 @@ def _json_texts(value: Any) -> Iterator[str]:
 
 def _is_large(value: Any) -> bool:
     return type(value) is dict and (
-        len(value) > _MANY_ENTRIES or any(map(_is_large, value.values()))
+        len(value) > _MANY_ENTRIES or any(map(_is_large, [*value.values()]))
     )
 
 

@@ -4,13 +4,18 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
-from shardwise.engine.list_shards import list_array
 from shardwise.errors import MetadataError, StoreError
 from shardwise.format import documents
 from shardwise.format.documents import V3_KEY, Document, is_array
 from shardwise.format.metadata import parse_array
 from shardwise.jobs.target import write_members
-from shardwise.nodes.documents import JOURNAL_KEY, find_node, note_change, publish_node, withdraw_node
+from shardwise.nodes.documents import (
+    JOURNAL_KEY,
+    find_node,
+    note_change,
+    publish_node,
+    withdraw_node,
+)
 from shardwise.nodes.walk import CHUNK_NAME
 from shardwise.stores.local.folders import tree_below
 from shardwise.stores.local.store import LocalStore
@@ -41,7 +46,8 @@ def is_untouched(root: LocalStore, plan: Plan) -> bool:
     """Whether a run was stopped before it changed anything, so that the data may be in use."""
     if plan.stage != "withdrawing" or is_closed(root) or not _all_there(root, plan.old):
         return False
-    return not any(plan.has_moved(root, path) for path in plan.rewritten)
+    asides = {path: name_aside(parse_array(plan.old[path], path)) for path in plan.rewritten}
+    return not any(name and os.path.lexists(f"{root}/{p}/{name}") for p, name in asides.items())
 
 
 def _all_there(root: LocalStore, nodes: Mapping[str, Document]) -> bool:
@@ -106,11 +112,13 @@ def tidy(root: LocalStore, plan: Plan) -> None:
 
     def clear(path: str) -> None:
         store, old = root.child(path), plan.old_array(root, path)
-        if len(late := list_array(old).shards):
-            raise unplanned(f"{old.store}/{old.metadata.shard_key(int(late[0]))}")
         aside = "" if str(old.store) == str(store) else f"{os.path.basename(str(old.store))}/"
         folders: list[str] = []
-        for key, _ in list(tree_below(store.root, store.concurrency, folders)):
+        keys = [key for key, _ in tree_below(store.root, store.concurrency, folders)]
+        for key in keys:
+            if key.startswith(aside) and old.metadata.shard_number(key[len(aside) :]) is not None:
+                raise unplanned(f"{store}/{key}")
+        for key in keys:
             if aside and key.startswith(aside) and is_temporary(key):
                 store.remove(key)
             elif aside and key.startswith(aside) and not is_deleted(key):
@@ -133,8 +141,9 @@ def unplanned(file: str) -> StoreError:
 def check_not_written(root: LocalStore, plan: Plan, path: str, files: Iterable[str]) -> None:
     """A program that finds no array may create one, and then writes over our `files`."""
     found = None
-    with suppress(MetadataError):
-        found = find_node(store := root.child(path))
+    if any(os.path.exists(f"{root}/{path}/{key}") for key in (V3_KEY, documents.V2_ARRAY_KEY)):
+        with suppress(MetadataError):
+            found = find_node(store := root.child(path))
     if not (found and is_array(found)) or (plan.stage == "withdrawing" and found == plan.old[path]):
         return
     stopped = os.stat(f"{root}/{JOURNAL_KEY}").st_mtime_ns
@@ -168,8 +177,10 @@ def remove_temporaries(root: LocalStore, plan: Plan) -> None:
 
     def clear(path: str) -> None:
         for name in (store := root.child(path)).names():
-            if is_temporary(name) and name.startswith((*_OLD_KEYS, f"{JOURNAL_KEY}.", f"{_CLOSED}.")):
-                store.unlink(name)
+            if is_temporary(name) and name.startswith(
+                (*_OLD_KEYS, f"{JOURNAL_KEY}.", f"{_CLOSED}.")
+            ):
+                store.remove(name)
 
     _each(root, clear, plan.new)
 

@@ -45,17 +45,12 @@ class Plan:
         store = root.child(path)
         return StoredArray(store, parse_array(self.new[path], str(store)))
 
-    def has_moved(self, root: LocalStore, path: str) -> bool:
-        """Whether an array's old files lie aside."""
-        name = name_aside(parse_array(self.old[path], str(store := root.child(path))))
-        return bool(name) and (self.stage != "withdrawing" or os.path.lexists(f"{store}/{name}"))
-
     def old_array(self, root: LocalStore, path: str) -> StoredArray:
         """Where its files lie now."""
         store = root.child(path)
         metadata = parse_array(self.old[path], str(store))
         name = name_aside(metadata)
-        if not name or not self.has_moved(root, path):
+        if not name or (self.stage == "withdrawing" and not os.path.lexists(f"{store}/{name}")):
             return StoredArray(store, metadata)
         moved = parse_array(self.old[path] | _BARE_KEYS, str(store))
         return StoredArray(store.child(name) if metadata.geometry.shape else store, moved)

@@ -74,11 +74,9 @@ class Resharding:
         self._spent_bytes: list[int] = []
         self._locked: list[tuple[Store, str]] = []  # Shards whose lock files it left.
         paths = [] if plan.stage == "publishing" else list(plan.rewritten)
-        if listings is None:
-            listings = dict(zip(paths, map_all(self._relist, paths, root.concurrency), strict=True))
-        self._listings = listings
         self._levels = {path: self._plan_level(path) for path in plan.derived}
-        self._courses = map_all(self._plan_course, paths, root.concurrency)
+        course_of = functools.partial(self._plan_course, listings or {})
+        self._courses = map_all(course_of, paths, root.concurrency)
         self.free = shutil.disk_usage(root.root).free + sum(self._spent_bytes)
         fixed = self._fixed_bytes()
         self._schedule = self._new_schedule(self.free - fixed)
@@ -92,7 +90,7 @@ class Resharding:
         )
         lines = [f"{counted(n, 'array')}: {method}." for method, n in methods.most_common()]
         if self._is_resumed:
-            left = sum(len(listing.shards) for listing in self._listings.values())
+            left = sum(len(course.files) for course in self._courses)
             lines.insert(0, f"An unfinished run has {counted(left, 'old file')} left to replace.")
         room = f"It needs about {format_size(self.needed)} of room, and {format_size(self.free)}"
         return "\n".join([*lines, f"{room} are free."])
@@ -136,15 +134,17 @@ class Resharding:
         journal.notes = self.plan.notes()
         journal.save()
 
-    def _relist(self, path: str) -> Listing:
+    def _relist(self, path: str, old: StoredArray, new: StoredArray) -> Listing:
         """The old files that are still needed. They must be those of the plan."""
-        old, plan = self.plan.old_array(self.root, path), self.plan
+        plan = self.plan
         listing, replaced = list_array(old), self._log.get(replaced_name(path), [])
-        planned = from_edges(plan.rewritten[path]["files"])
-        if len(late := np.setdiff1d(listing.shards, planned)):
+        planned = from_edges(edges := plan.rewritten[path]["files"])
+        if len(late := listing.shards[~within_edges(listing.shards, edges)]):
             raise metadata.unplanned(f"{old.store}/{old.metadata.shard_key(int(late[0]))}")
         others = set(listing.others)
-        for number in np.setdiff1d(planned[~within_edges(planned, replaced)], listing.shards):
+        is_wanted = ~within_edges(planned, replaced)
+        is_wanted[planned.searchsorted(listing.shards)] = False
+        for number in planned[is_wanted]:
             if (key := old.metadata.shard_key(int(number))) + LOST_SUFFIX not in others:
                 raise StoreError(
                     f"{old.store}/{key} is missing, and its elements are not yet in a new shard. "
@@ -154,7 +154,7 @@ class Resharding:
         self._note_spent(old, listing, is_spent)
         needed = [(old, listing.shards[~is_spent])]
         if plan.stage == "copying":  # Shards that were not compared may be wrong.
-            found = list_array(new := plan.new_array(self.root, path))
+            found = list_array(new)
             verified = self._log.get(verified_name(path), [])
             is_verified = within_edges(found.shards, verified)
             self._note_spent(new, found, ~is_verified)
@@ -176,9 +176,10 @@ class Resharding:
         self._spent += _files_of(array, listing.shards[chosen])
         self._spent_bytes.append(int(listing.sizes[chosen].sum()))
 
-    def _plan_course(self, path: str) -> Course:
-        facts, listing = self.plan.rewritten[path], self._listings[path]
+    def _plan_course(self, listings: Mapping[str, Listing], path: str) -> Course:
         old, new = self.plan.old_array(self.root, path), self.plan.new_array(self.root, path)
+        facts = self.plan.rewritten[path]
+        listing = self._relist(path, old, new) if self._is_resumed else listings[path]
         rewrite = Rewrite.of(path, old, new, listing, self._job, facts["text_bytes"])
         # A copy that is made of hard links keeps the old files' room, as a link's target does.
         firsts = (os.lstat(f"{store}/{key}") for store, key in _files_of(old, listing.shards[:1]))
