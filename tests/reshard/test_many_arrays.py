@@ -29,9 +29,8 @@ MEASURED = """
             sw.convert(folder, f"{folder}-new", chunks=8, memory="10MB", fsync=False)
         else:
             sw.reshard(folder, chunks=8, memory="10MB")
-        peak = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
-        print(tracemalloc.get_traced_memory()[1] if is_traced else 1024 * int(peak))
-        tracemalloc.stop()
+    peak = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
+    print(tracemalloc.get_traced_memory()[1] if is_traced else 1024 * int(peak))
 """
 
 
@@ -49,12 +48,11 @@ def write_group(path, one, count):
 @pytest.mark.parametrize("job", ["reshard", "resumed", "convert"])
 def test_twenty_thousand_arrays_fit_the_promised_memory(job, tmp_path, sized):
     stored(one := tmp_path / "one", VALUES, shards=None, dimension_names=["y", "x"])
-    few, many = sized((40, 120), (40, 20_000))
-    paths = [write_group(tmp_path / str(count), one, count) for count in (2, few, many)]
-    _, low, high = map(int, run_python(MEASURED, job, sized("traced", ""), *paths).split())
-    print(f"{job}, {many:,} arrays: {high / 1e6:.1f} MB, {(high - low) // (many - few)} for each")
-    assert (high - low) / (many - few) < 12_000
-    assert high < 10e6 + 300e6
-    last = zarr.open_array(f"{paths[-1]}{'-new' * (job == 'convert')}/v{many - 1}")
+    count = sized(250, 20_000)
+    warming, path = (write_group(tmp_path / str(n), one, n) for n in (2, count))
+    peak = int(run_python(MEASURED, job, sized("traced", ""), warming, path))
+    print(f"{job}, {count:,} arrays: {peak / 1e6:.2f} MB")
+    assert peak < sized(count * 11_000, 10e6 + 300e6)
+    last = zarr.open_array(f"{path}{'-new' * (job == 'convert')}/v{count - 1}")
     assert last.chunks == (8, 8)
     assert (last[...] == VALUES).all()

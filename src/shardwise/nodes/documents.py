@@ -65,7 +65,8 @@ def read_document(store: Store, key: str) -> tuple[Document, Version] | None:
         raise MetadataError(
             f"{store}/{key} has {found.size:,} bytes; the limit is {MAX_METADATA_BYTES:,}."
         )
-    return parse_document(bytes(found.data), f"{store}/{key}"), found.version
+    data, version, found = bytes(found.data), found.version, None  # It is held once fewer.
+    return parse_document(data, f"{store}/{key}"), version
 
 
 def find_node(store: Store) -> Document | None:

@@ -122,6 +122,7 @@ class Resharding:
                 store.update(key, lambda _: None)
             self._delete(self._spent)
             self._copy(journal)
+            self._courses.clear()  # Consolidated metadata needs their memory.
             self._add_levels(journal)
             metadata.tidy(root, plan)
             if self._is_resumed:
