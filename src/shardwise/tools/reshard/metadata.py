@@ -74,9 +74,9 @@ def _is_blank(document: Document) -> bool:
 
 def withdraw(root: LocalStore, plan: Plan) -> None:
     """From here on nothing opens. The root goes first, and with it the groups above forget it."""
-
     top = plan.old[""]
-    opening = V3_KEY if top["zarr_format"] == 3 else [*documents.v2_files(top)][-1]
+    v2_key = documents.V2_ARRAY_KEY if is_array(top) else documents.V2_GROUP_KEY
+    opening = V3_KEY if top["zarr_format"] == 3 else v2_key
 
     def remove(path: str) -> None:
         if not os.path.isdir(folder := f"{root}/{path}"):
