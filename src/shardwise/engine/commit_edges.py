@@ -55,8 +55,8 @@ def _stream_edge(stored: StoredArray, number: int, replace: Replace) -> bool:
     if _has_grown(stored, number):
         raise StoreError(
             f"{stored.store} grew into shard {stored.metadata.shard_key(number)!r} just as this "
-            "write replaced it, so cells appended there may be lost. Shards of this size cannot "
-            "be shared between writers here; write the appended cells again."
+            "write replaced it, so values appended there may be lost. Shards of this size cannot "
+            "be shared between writers here; write the appended values again."
         )
     return True
 

@@ -79,7 +79,7 @@ class Decoding:
             if (lost := lost & ~missing).any():
                 packing = f", scale_factor {self.scale} and add_offset {self.offset}"
                 raise ArgumentError(
-                    f"{where}: the value {values[lost][0]} {reason}. The cells have the type "
+                    f"{where}: the value {values[lost][0]} {reason}. The array has the type "
                     f"{dtype}{packing if self.is_packed else ''}."
                 )
 

@@ -204,7 +204,7 @@ def _check_writes(needs: Needs) -> None:
         for axis, (length, unit) in enumerate(zip(lengths, needs.writes, strict=False)):
             if length and unit and unit % length:
                 raise ArgumentError(
-                    f"writes has {unit} cells on axis {axis}, which {what} of {length} do not "
+                    f"writes has {unit} elements on axis {axis}, which {what} of {length} do not "
                     f"divide, so two writers would share a file. Change {what} or leave them auto."
                 )
 

@@ -86,7 +86,7 @@ def layout_for(
 ) -> Layout:
     lengths, cell = as_shape(shape), storable_dtype(dtype)
     if len(lengths) > limits.MAX_RANK or any(n > limits.MAX_AXIS_LENGTH for n in lengths):
-        raise ArgumentError(f"shape: the limit is {limits.MAX_RANK} axes of 2**61 cells each.")
+        raise ArgumentError(f"shape: the limit is {limits.MAX_RANK} axes, each 2**61 long.")
     needs = gather_needs(lengths, cell, "auto", "auto", names, storage, reads=reads, writes=writes)
     return best_layouts([needs], max_files)[0]
 

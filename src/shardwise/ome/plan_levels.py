@@ -286,7 +286,7 @@ def _factors(image: ome.Image, shape: Shape, by_name: dict[str, int], where: str
             raise ArgumentError(f"coarsen: {axis['name']!r} counts channels, so its factor is 1.")
     if (cells := math.prod(map(min, factors, shape))) > _MAX_BLOCK_CELLS:
         raise ArgumentError(
-            f"coarsen: one cell of {where} would stand for {cells:,} of the level before; the "
+            f"coarsen: one pixel of {where} would stand for {cells:,} of the level before; the "
             f"limit is {_MAX_BLOCK_CELLS:,}. Use smaller factors and more levels."
         )
     return factors

@@ -127,7 +127,7 @@ class Blend:
         if self._dtype.kind in "biu" and np.isnan(total).any():
             raise ArgumentError(
                 f"{self._dtype} cannot hold the mean of inf and -inf, which two of the tiles "
-                f"{[piece.tile for piece in pieces]} give to one cell."
+                f"{[piece.tile for piece in pieces]} give to one pixel."
             )
         return rounded(total, self._dtype)
 

@@ -38,7 +38,7 @@ class ResultAxes:
             for axis, (length, factor) in enumerate(zip(lengths, factors, strict=True)):
                 if length % factor.denominator:
                     raise ArgumentError(
-                        f"A zoom of {factor} cuts a cell of {where}: along axis {axis}, {what} is "
+                        f"A zoom of {factor} cuts a pixel of {where}: along axis {axis}, {what} is "
                         f"{length}, and must be a multiple of {factor.denominator}."
                     )
             return tuple(int(n * factor) for n, factor in zip(lengths, factors, strict=True))

@@ -190,7 +190,7 @@ def _flaws(usage: Usage, metadata: ArrayMetadata) -> Iterator[tuple[str, str]]:
             f"slow to copy and to list, and {counted(planned, 'shard')} would do.",
         )
     if metadata.chunk_nbytes > _HUGE_CHUNK_BYTES:
-        yield "chunks too large", f"a read of even one cell may fetch and decode {chunk_size}."
+        yield "chunks too large", f"a read of even one value may fetch and decode {chunk_size}."
     if metadata.chunk_nbytes < _TINY_CHUNK_BYTES and math.prod(geometry.chunk_grid) > _FEW_CHUNKS:
         yield "chunks too small", f"chunks of {chunk_size} compress badly and are slow to read."
     if metadata.index and metadata.index.nbytes > _HUGE_INDEX_BYTES:

@@ -59,7 +59,7 @@ def assemble(
     if assembler.gaps:
         gaps = first_of(assembler.gaps)
         warnings.warn(
-            f"{placed.where}: planes are missing, and their cells are 0. Nothing was acquired for "
+            f"{placed.where}: planes are missing, and their pixels are 0. Nothing was acquired for "
             f"{gaps}.",
             stacklevel=2,
         )

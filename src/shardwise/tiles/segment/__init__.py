@@ -180,7 +180,7 @@ def _check_tiles(model: Model) -> None:
             "could not be joined there. Give an overlap of at least 1."
         )
     if math.prod(grid.tile) > MAX_CELLS:
-        raise ArgumentError(f"The tiles {grid.tile} of {where} have over {MAX_CELLS:,} cells.")
+        raise ArgumentError(f"The tiles {grid.tile} of {where} have over {MAX_CELLS:,} pixels.")
 
 
 def _place(model: Model, into: _AnyTarget, ids: np.dtype[Any]) -> TiledResult:
