@@ -38,7 +38,8 @@ from shardwise.jobs.runner import Job
 from shardwise.jobs.session_target import copy_target
 from shardwise.jobs.target import clear_node, create_in_turn, holds_node, unfinished_job
 from shardwise.layout.choose import Chunks, Shards, choose_layout
-from shardwise.nodes.documents import create_node, find_node, is_unfinished, read_node
+from shardwise.nodes.changes import create_node
+from shardwise.nodes.documents import find_node, is_unfinished, read_node
 from shardwise.stores import StorageOptions, is_zarr_store, open_store
 from shardwise.stores.base import Access, Store
 

@@ -13,13 +13,9 @@ from shardwise.format.cached import cached_property
 from shardwise.format.documents import METADATA_KEYS, Document, group_document, is_array
 from shardwise.html import group_html
 from shardwise.nodes.attributes import Attributes
+from shardwise.nodes.changes import create_node
 from shardwise.nodes.consolidated import Catalog, below
-from shardwise.nodes.documents import (
-    checked_node,
-    create_node,
-    find_node,
-    read_catalog,
-)
+from shardwise.nodes.documents import checked_node, find_node, read_catalog
 from shardwise.nodes.walk import walk_members
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store, clean_path

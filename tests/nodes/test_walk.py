@@ -11,8 +11,8 @@ from support.arrays import counting, stored
 from support.waits import Overlap
 
 import shardwise as sw
+from shardwise.nodes.changes import renewing_once
 from shardwise.nodes.consolidated import with_catalog
-from shardwise.nodes.documents import renewing_once
 from shardwise.nodes.walk import Fault, Flaw, LooseFile, Node, walk
 from shardwise.sources import open_dataset
 from shardwise.stores import open_store

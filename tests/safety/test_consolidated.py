@@ -11,7 +11,7 @@ from support.arrays import counting, stored
 
 import shardwise as sw
 from shardwise.format.documents import group_document
-from shardwise.nodes.documents import publish_node
+from shardwise.nodes.changes import publish_node
 from shardwise.stores import open_store
 from shardwise.stores.base import Access
 

@@ -16,7 +16,7 @@ from shardwise.errors import ArgumentError, MetadataError
 from shardwise.format.documents import Document, dump_document
 from shardwise.format.geometry import Box, Shape, block_box, box_shape, unravel, whole_box
 from shardwise.format.metadata import parse_array
-from shardwise.nodes.documents import check_not_growing, update_node
+from shardwise.nodes.changes import check_not_growing, update_node
 from shardwise.stores.base import Store
 from shardwise.stores.local.store import LocalStore
 from shardwise.stores.strays import LOCK_SUFFIX, TEMPORARY_SUFFIX

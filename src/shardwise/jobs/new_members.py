@@ -6,14 +6,8 @@ from typing import TypeVar
 from shardwise.errors import ExistsError
 from shardwise.format.documents import Document, dump_document
 from shardwise.jobs.target import folder_beside, holds_node
-from shardwise.nodes.documents import (
-    JOURNAL_KEY,
-    is_unfinished,
-    publish_node,
-    read_document,
-    renewing_once,
-    withdraw_node,
-)
+from shardwise.nodes.changes import publish_node, renewing_once, withdraw_node
+from shardwise.nodes.documents import JOURNAL_KEY, is_unfinished, read_document
 from shardwise.stores.base import Store
 from shardwise.stores.local.store import LocalStore
 from shardwise.stores.local.trees import move_tree, remove_tree

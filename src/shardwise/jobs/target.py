@@ -20,14 +20,8 @@ from shardwise.format.documents import NODE_KEYS, V3_KEY, Document
 from shardwise.jobs.journal import Journal, Rivals, Settings, check_idle
 from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
-from shardwise.nodes.documents import (
-    JOURNAL_KEY,
-    is_unfinished,
-    publish_node,
-    put_document,
-    resharding_advice,
-    withdraw_node,
-)
+from shardwise.nodes.changes import publish_node, put_document, withdraw_node
+from shardwise.nodes.documents import JOURNAL_KEY, is_unfinished, resharding_advice
 from shardwise.stores.base import Store
 from shardwise.stores.local.store import LocalStore
 from shardwise.stores.local.trees import can_move, move_tree, remove_tree

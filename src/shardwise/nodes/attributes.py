@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 from shardwise.format.documents import Document, to_json
-from shardwise.nodes.documents import update_node
+from shardwise.nodes.changes import update_node
 from shardwise.stores.base import Store
 
 

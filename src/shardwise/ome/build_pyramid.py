@@ -25,11 +25,8 @@ from shardwise.jobs.new_members import NewMembers
 from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
 from shardwise.jobs.target import unfinished_job
-from shardwise.nodes.documents import (
-    create_node,
-    read_node,
-    update_node,
-)
+from shardwise.nodes.changes import create_node, update_node
+from shardwise.nodes.documents import read_node
 from shardwise.ome.make_image import (
     as_images,
     finish_move,

@@ -16,14 +16,8 @@ from shardwise.format.documents import Document, group_document, is_array
 from shardwise.format.geometry import Shape
 from shardwise.hierarchy.as_dataset import open_hierarchy
 from shardwise.hierarchy.version_above import in_version_above
-from shardwise.nodes.documents import (
-    create_node,
-    find_node,
-    is_unfinished,
-    member_names,
-    read_node,
-    update_node,
-)
+from shardwise.nodes.changes import create_node, update_node
+from shardwise.nodes.documents import find_node, is_unfinished, member_names, read_node
 from shardwise.ome.plan_levels import image_axes, level_factors, new_image
 from shardwise.stores.base import Store
 from shardwise.stores.local.store import LocalStore

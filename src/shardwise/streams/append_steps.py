@@ -24,15 +24,9 @@ from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
 from shardwise.jobs.target import SCRATCH, Target, check_apart
 from shardwise.kernel import thread_count
+from shardwise.nodes.changes import renewing_once
 from shardwise.nodes.consolidated import steps_to
-from shardwise.nodes.documents import (
-    APPEND,
-    find_node,
-    has_journal_of,
-    is_unfinished,
-    read_node,
-    renewing_once,
-)
+from shardwise.nodes.documents import APPEND, find_node, has_journal_of, is_unfinished, read_node
 from shardwise.nodes.walk import walk_members
 from shardwise.stats.format import manifest
 from shardwise.stats.format.stats_group import SUFFIX

@@ -29,7 +29,8 @@ from shardwise.jobs.journal import Journal, check_idle
 from shardwise.jobs.runner import Job
 from shardwise.jobs.target import SCRATCH, Target
 from shardwise.layout.choose import Chunks, Shards
-from shardwise.nodes.documents import STREAM, find_node, has_journal_of, is_unfinished, update_node
+from shardwise.nodes.changes import update_node
+from shardwise.nodes.documents import STREAM, find_node, has_journal_of, is_unfinished
 from shardwise.ome.calibration import Channel, channel_keys
 from shardwise.ome.plan_levels import Levels
 from shardwise.ome.windows import sample_windows

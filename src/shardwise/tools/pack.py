@@ -22,14 +22,8 @@ from shardwise.jobs.journal import Journal, Settings, digest
 from shardwise.jobs.runner import Job, progress_bar
 from shardwise.jobs.source import Source
 from shardwise.jobs.target import Target, folder_beside, write_members
-from shardwise.nodes.documents import (
-    JOURNAL_KEY,
-    STREAM,
-    find_node,
-    has_journal_of,
-    publish_node,
-    read_node,
-)
+from shardwise.nodes.changes import publish_node
+from shardwise.nodes.documents import JOURNAL_KEY, STREAM, find_node, has_journal_of, read_node
 from shardwise.stores import ZIP_SUFFIXES, StorageOptions, checked_location
 from shardwise.stores.base import Access, Conflict, Entry, Part, Store
 from shardwise.stores.local.files import File, FileRange, part_length

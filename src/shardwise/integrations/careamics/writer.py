@@ -17,7 +17,8 @@ from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
 from shardwise.jobs.target import Target, check_apart
 from shardwise.layout.choose import Chunks, Shards
-from shardwise.nodes.documents import put_document, read_node
+from shardwise.nodes.changes import put_document
+from shardwise.nodes.documents import read_node
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access
 from shardwise.text import Size, parse_size

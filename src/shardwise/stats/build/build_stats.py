@@ -23,7 +23,8 @@ from shardwise.jobs.journal import Journal
 from shardwise.jobs.runner import Job
 from shardwise.jobs.source import Source
 from shardwise.jobs.target import Target, check_apart
-from shardwise.nodes.documents import find_node, is_unfinished, renewing_once
+from shardwise.nodes.changes import renewing_once
+from shardwise.nodes.documents import find_node, is_unfinished
 from shardwise.opening import open as open_node
 from shardwise.stats.build.design import design, listed_sets
 from shardwise.stats.build.fill_nodes import fill_nodes

@@ -12,7 +12,7 @@ from shardwise.jobs.journal import Journal
 from shardwise.jobs.runner import Job, progress_bar
 from shardwise.jobs.target import SCRATCH
 from shardwise.kernel import thread_count
-from shardwise.nodes.documents import publish_node
+from shardwise.nodes.changes import publish_node
 from shardwise.stats.build.fill_nodes import fill_nodes
 from shardwise.stats.build.sum_shards import ShardMask, ShardSums, Visits
 from shardwise.stats.build.task_size import choose_tile, splits

@@ -17,7 +17,8 @@ from shardwise.format.documents import Document
 from shardwise.format.geometry import Box, Shape, grid_shape, whole_box
 from shardwise.format.metadata import new_array, parse_array
 from shardwise.layout.choose import choose_layout
-from shardwise.nodes.documents import find_node, publish_node
+from shardwise.nodes.changes import publish_node
+from shardwise.nodes.documents import find_node
 from shardwise.stats.format.blocks import AxisSet, TreeLevel
 from shardwise.stats.format.manifest import HALVES, Manifest
 from shardwise.stats.format.node_layout import node_layout, record_layout

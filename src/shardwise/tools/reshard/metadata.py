@@ -9,13 +9,8 @@ from shardwise.format import documents
 from shardwise.format.documents import V3_KEY, Document, is_array
 from shardwise.format.metadata import parse_array
 from shardwise.jobs.target import write_members
-from shardwise.nodes.documents import (
-    JOURNAL_KEY,
-    find_node,
-    note_change,
-    publish_node,
-    withdraw_node,
-)
+from shardwise.nodes.changes import note_change, publish_node, withdraw_node
+from shardwise.nodes.documents import JOURNAL_KEY, find_node
 from shardwise.nodes.walk import CHUNK_NAME
 from shardwise.stores.local.folders import tree_below
 from shardwise.stores.local.store import LocalStore
