@@ -11,7 +11,6 @@ from shardwise.errors import ArgumentError, MetadataError, NotFoundError
 from shardwise.format.cf import decoding_of
 from shardwise.format.documents import Document
 from shardwise.format.geometry import Box, Shape, whole_box
-from shardwise.format.metadata import parse_array
 from shardwise.format.selection import Indices
 from shardwise.nodes.documents import find_node, is_unfinished, read_node
 from shardwise.stats.format.manifest import KEY, describe, parse_manifest
@@ -197,7 +196,7 @@ def renewed(data: StoredArray) -> StoredArray:
     document = read_node(data.store)
     if repr(document) == repr(data.metadata.document):  # Unlike ==, this finds NaN equal to NaN.
         return data
-    return StoredArray(data.store, parse_array(document, str(data.store)))
+    return StoredArray.of(data.store, document)
 
 
 def added_boxes(before: Shape, now: Shape) -> list[Box]:

@@ -17,7 +17,6 @@ from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError, MetadataError
 from shardwise.format.documents import Document
 from shardwise.format.geometry import Shape, ceil_div
-from shardwise.format.metadata import parse_array
 from shardwise.format.selection import Indices
 from shardwise.nodes.documents import read_node
 from shardwise.stats.coordinates import weights_for
@@ -67,7 +66,7 @@ class RunningSums:
         others = [codec for codec in filters if codec.get("id") != _DELTA_FILTER]
         self._holds_differences = others != filters
         document |= {"filters": others} if filters else {}
-        self._stored = StoredArray(store, parse_array(document, str(store)))
+        self._stored = StoredArray.of(store, document)
 
         attributes, names = document["attributes"], list(data.metadata.dimension_names or ())
         dimensions = attributes.get(DIMENSIONS) or self._stored.metadata.dimension_names or ()

@@ -17,7 +17,7 @@ from shardwise.stores.local.store import LocalStore
 from shardwise.stores.strays import TEMPORARY_SUFFIX, is_deleted, is_temporary
 from shardwise.text import first_of
 from shardwise.threads import map_all, run_all
-from shardwise.tools.reshard.record import Plan, name_aside
+from shardwise.tools.reshard.record import ReshardPlan, name_aside
 
 # In this order, a node opens either as it was or not at all.
 _OLD_KEYS = (
@@ -37,7 +37,7 @@ def is_closed(root: LocalStore) -> bool:
     return os.path.lexists(f"{root}/{_CLOSED}")
 
 
-def is_untouched(root: LocalStore, plan: Plan) -> bool:
+def is_untouched(root: LocalStore, plan: ReshardPlan) -> bool:
     """Whether a run was stopped before it changed anything, so that the data may be in use."""
     if plan.stage != "withdrawing" or is_closed(root) or not _all_there(root, plan.old):
         return False
@@ -57,7 +57,7 @@ def _all_there(root: LocalStore, nodes: Mapping[str, Document]) -> bool:
     return all(map_all(is_there, list(nodes), root.concurrency))
 
 
-def changes_nothing(root: LocalStore, plan: Plan) -> bool:
+def changes_nothing(root: LocalStore, plan: ReshardPlan) -> bool:
     is_same = not plan.rewritten and plan.old == plan.new
     return is_same and not any(root.stat(key) for key in _OLD_KEYS if key != V3_KEY)
 
@@ -67,7 +67,7 @@ def _is_blank(document: Document) -> bool:
     return not (is_array(document) or document.get("attributes"))
 
 
-def withdraw(root: LocalStore, plan: Plan) -> None:
+def withdraw(root: LocalStore, plan: ReshardPlan) -> None:
     """From here on nothing opens. The root goes first, and with it the groups above forget it."""
     top = plan.old[""]
     v2_key = documents.V2_ARRAY_KEY if is_array(top) else documents.V2_GROUP_KEY
@@ -91,7 +91,7 @@ def withdraw(root: LocalStore, plan: Plan) -> None:
     _each(root, remove, plan.new.keys() - {""})
 
 
-def move_aside(root: LocalStore, plan: Plan) -> None:
+def move_aside(root: LocalStore, plan: ReshardPlan) -> None:
     def move(path: str) -> None:
         store = root.child(path)
         if name := name_aside(parse_array(plan.old[path], str(store))):
@@ -102,7 +102,7 @@ def move_aside(root: LocalStore, plan: Plan) -> None:
     _each(root, move, plan.rewritten)
 
 
-def tidy(root: LocalStore, plan: Plan) -> None:
+def tidy(root: LocalStore, plan: ReshardPlan) -> None:
     """Remove the folders of the old chunks. Other files in them keep the keys that they had."""
 
     def clear(path: str) -> None:
@@ -133,7 +133,7 @@ def unplanned(file: str) -> StoreError:
     )
 
 
-def check_not_written(root: LocalStore, plan: Plan, path: str, files: Iterable[str]) -> None:
+def check_not_written(root: LocalStore, plan: ReshardPlan, path: str, files: Iterable[str]) -> None:
     """A program that finds no array may create one, and then writes over our `files`."""
     found = None
     if any(os.path.exists(f"{root}/{path}/{key}") for key in (V3_KEY, documents.V2_ARRAY_KEY)):
@@ -150,7 +150,7 @@ def check_not_written(root: LocalStore, plan: Plan, path: str, files: Iterable[s
         )
 
 
-def publish(root: LocalStore, plan: Plan) -> None:
+def publish(root: LocalStore, plan: ReshardPlan) -> None:
     """Once all nodes are there the data may be in use, and what was changed since then stays."""
     if is_closed(root):
         write_members(root, plan.new)
@@ -167,7 +167,7 @@ def publish(root: LocalStore, plan: Plan) -> None:
     publish_node(root, found)
 
 
-def remove_temporaries(root: LocalStore, plan: Plan) -> None:
+def remove_temporaries(root: LocalStore, plan: ReshardPlan) -> None:
     """Without locks, each write that was killed leaves a file under a name of its own."""
 
     def clear(path: str) -> None:

@@ -38,14 +38,14 @@ from shardwise.stores.strays import is_stray
 from shardwise.text import counted, first_of
 from shardwise.threads import map_all
 from shardwise.tools.reshard import refusals
-from shardwise.tools.reshard.record import Plan, to_edges
+from shardwise.tools.reshard.record import ReshardPlan, to_edges
 
 _SAMPLES, _SAMPLE_BYTES = 4, 1 << 20
 _OWN_KEYS = (*METADATA_KEYS, JOURNAL_KEY)
 
 
 class Survey(NamedTuple):
-    plan: Plan
+    plan: ReshardPlan
     listings: dict[str, Listing]  # Of the arrays that are rewritten.
     linking: set[str]
     description: str
@@ -87,7 +87,7 @@ def survey(root: LocalStore, arguments: Document, settings: Document) -> Survey:
     groups = map_all(lambda p: find_node(root.child(p)), list(dataset.groups), root.concurrency)
     old = {path: group for path, group in zip(dataset.groups, groups, strict=True) if group}
     old |= {path: array.metadata.document for path, array in olds.items()}
-    plan = Plan(settings, old, documents, rewritten, _derived_levels(dataset, news))
+    plan = ReshardPlan(settings, old, documents, rewritten, _derived_levels(dataset, news))
 
     if rewritten:
         _warn_of_statistics(root, statistics)

@@ -27,7 +27,7 @@ Stage = Literal["withdrawing", "copying", "publishing"]
 
 
 @dataclass
-class Plan:
+class ReshardPlan:
     """Nodes are named by their paths, where the root is ""."""
 
     settings: Document
@@ -43,7 +43,7 @@ class Plan:
 
     def new_array(self, root: LocalStore, path: str) -> StoredArray:
         store = root.child(path)
-        return StoredArray(store, parse_array(self.new[path], str(store)))
+        return StoredArray.of(store, self.new[path])
 
     def old_array(self, root: LocalStore, path: str) -> StoredArray:
         """Where its files lie now."""
@@ -78,12 +78,12 @@ def replaced_name(path: str) -> str:
     return f"old/{path}"
 
 
-def read_record(root: LocalStore, journal: Document) -> tuple[Plan, ShardRanges]:
+def read_record(root: LocalStore, journal: Document) -> tuple[ReshardPlan, ShardRanges]:
     try:
         note = journal["notes"][RESHARD_NOTE]
         if note["version"] != _VERSION:
             raise ArgumentError(f"A newer shardwise began to reshard {root}. Finish it with that.")
-        plan = Plan(**note["plan"], stage=note["stage"])
+        plan = ReshardPlan(**note["plan"], stage=note["stage"])
         log = {name: list(map(int, edges)) for name, edges in journal["shards"].items()}
         is_sound = (
             plan.stage in get_args(Stage)
@@ -120,7 +120,7 @@ def as_settings(arguments: Document) -> Document:
     return settings
 
 
-def check_settings(root: LocalStore, plan: Plan, settings: Document) -> None:
+def check_settings(root: LocalStore, plan: ReshardPlan, settings: Document) -> None:
     if changed := [n for n, value in plan.settings.items() if digest(value) != digest(settings[n])]:
         before = ", ".join(f"{name}={plan.settings[name]!r}" for name in changed)
         raise ArgumentError(

@@ -35,7 +35,7 @@ from shardwise.threads import map_all, run_all
 from shardwise.tools.reshard import metadata
 from shardwise.tools.reshard.pacing import Pacer
 from shardwise.tools.reshard.record import (
-    Plan,
+    ReshardPlan,
     Stage,
     from_edges,
     replaced_name,
@@ -61,7 +61,7 @@ class Resharding:
     def __init__(
         self,
         root: LocalStore,
-        plan: Plan,
+        plan: ReshardPlan,
         job: Job,
         log: ShardRanges,
         listings: Mapping[str, Listing] | None = None,
