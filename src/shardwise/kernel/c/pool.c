@@ -139,8 +139,9 @@ static void *serve(void *context) {
     return NULL;
 }
 
-/* If the system refuses more threads, those that exist do the work. */
-static void start_workers(pool *pool, int wanted) {
+/* These count as started already. The mutex is free, so the first work while the last are made. If
+ * the system refuses more threads, those that exist do the work. */
+static void start_workers(pool *pool, int count) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -148,10 +149,12 @@ static void start_workers(pool *pool, int wanted) {
     pthread_attr_init(&settings);
     pthread_attr_setdetachstate(&settings, PTHREAD_CREATE_DETACHED);
     if (pool == &waiting) pthread_attr_setstacksize(&settings, STACK_BYTES);
-    for (pthread_t thread; pool->started < wanted; pool->started++)
-        if (pthread_create(&thread, &settings, serve, pool)) break;
+    for (pthread_t thread; count && !pthread_create(&thread, &settings, serve, pool);) count--;
     pthread_attr_destroy(&settings);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    lock(pool);
+    pool->started -= count;
+    pthread_mutex_unlock(&pool->mutex);
 }
 
 static int least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -160,8 +163,8 @@ static int least(int64_t a, int64_t b) { return a < b ? a : b; }
 static void post(pool *pool, job *job, int helpers, bool is_new) {
     lock(pool);
     pool->busy += is_new;
-    int wanted = least(pool->busy + helpers, job->width) - 1;
-    if (pool->started < wanted) start_workers(pool, wanted);
+    int missing = least(pool->busy + helpers, job->width) - 1 - pool->started;
+    if (missing > 0) pool->started += missing;
     job->older = pool->newest;
     pool->newest = job;
     pool->posts++;
@@ -171,6 +174,7 @@ static void post(pool *pool, job *job, int helpers, bool is_new) {
     int woken = least(pool->sleeping, least(helpers, job->width - pool->busy));
     pthread_mutex_unlock(&pool->mutex);
     for (int n = 0; n < woken; n++) pthread_cond_signal(&pool->posted);
+    if (missing > 0) start_workers(pool, missing);
 }
 
 static void withdraw(pool *pool, job *finished, bool was_new) {
