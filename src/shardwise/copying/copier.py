@@ -112,13 +112,13 @@ class DatasetCopy:
 
     def _sources(self) -> list[Source]:
         sources = [fill.source for fill in self.fills.values() if fill.source]
-        is_zarr = bool(sources)
+        arrays = {str(source.store) for source in sources}
         for place in self.dataset.places:
             if isinstance(place, LocalStore):
                 folder, name = os.path.split(place.root)
-                if os.path.isfile(place.root):
+                if place.root not in arrays and os.path.isfile(place.root):
                     sources.append(Source.of_file(LocalStore(folder, place.access), name))
-            elif not is_zarr and not self.dataset.fingerprint:
+            elif not arrays and not self.dataset.fingerprint:
                 sources.append(Source(place, None))
         return sources + [Source.of_file(*file) for _, file in sorted(self.dataset.files.items())]
 

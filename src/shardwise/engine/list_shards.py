@@ -55,7 +55,6 @@ def _raise(key: str, error: StoreError) -> None:
 def list_array(source: StoredArray, on_fault: OnFault = _raise) -> Listing:
     """A web server is asked about every shard that there could be."""
     store, metadata = source.store, source.metadata
-    store.check_reachable()
     if isinstance(store, LocalStore):
         pages = _folder_pages(store, metadata, on_fault)
     else:
@@ -105,6 +104,8 @@ def _folder_pages(store: LocalStore, metadata: ArrayMetadata, on_fault: OnFault)
         try:
             return [prefix + name for name in os.listdir(f"{root}/{prefix}")]
         except OSError as error:
+            if not prefix:
+                store.check_reachable()
             # An array that stores nothing may have no folder yet.
             if prefix or not isinstance(error, FileNotFoundError):
                 reason = f"Cannot list {root}/{prefix}: {error.strerror}"

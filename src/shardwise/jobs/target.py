@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
-from shardwise.errors import ArgumentError, ExistsError
+from shardwise.errors import ArgumentError, ExistsError, StoreError
 from shardwise.format.documents import NODE_KEYS, V3_KEY, Document
 from shardwise.jobs.journal import Journal, Rivals, Settings, check_idle
 from shardwise.jobs.runner import Job
@@ -58,9 +58,12 @@ class Target:
         for place in filter(None, (store, self._beside)):
             check_apart(place, reads := list(reads))
         store.check_takes_jobs()
-        if isinstance(store, LocalStore) and os.path.isfile(store.root):
-            raise ExistsError(f"{store} is a file. Choose a new or empty folder.")
-        self._is_occupied = holds_node(store)
+        try:
+            self._is_occupied = holds_node(store)
+        except StoreError:
+            if isinstance(store, LocalStore) and os.path.isfile(store.root):
+                raise ExistsError(f"{store} is a file. Choose a new or empty folder.") from None
+            raise
         self._is_whole = self._is_occupied and any(map(store.stat, NODE_KEYS))
         self._choose_work()
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from shardwise.errors import MetadataError, NotFoundError, StoreError
@@ -49,22 +50,34 @@ def read_document(store: Store, key: str) -> tuple[Document, Version] | None:
     return parse_document(data, f"{store}/{key}"), version
 
 
-def find_node(store: Store) -> Document | None:
-    """The document of the array or group at the top of a store. Zarr v3 comes before v2."""
+def find_node(store: Store, listed: Collection[str] = METADATA_KEYS) -> Document | None:
+    """The document of the array or group at the top of a store. Zarr v3 comes before v2.
+
+    What a folder has just `listed` spares a file server most calls for the keys that it lacks.
+    """
+
+    def read(key: str) -> tuple[Document, Version] | None:
+        # A listing can miss a document while a writer replaces it.
+        return read_document(store, key) if key in listed or store.stat(key) else None
+
     try:
-        found = read_document(store, V3_KEY)
+        found = read(V3_KEY)
     except StoreError as error:
         # A bucket that may not be listed answers 403 for a key that it lacks.
-        if error.errno == errno.EACCES and (document := _find_v2(store, error)):
+        if error.errno == errno.EACCES and (document := _find_v2(store, read, error)):
             return document
         raise
-    return checked_node(found[0], 3, store) if found else _find_v2(store)
+    return checked_node(found[0], 3, store) if found else _find_v2(store, read)
 
 
-def _find_v2(store: Store, refusal: StoreError | None = None) -> Document | None:
+def _find_v2(
+    store: Store,
+    read: Callable[[str], tuple[Document, Version] | None],
+    refusal: StoreError | None = None,
+) -> Document | None:
     def look(key: str) -> Document | None:
         try:
-            found = read_document(store, key)
+            found = read(key)
         except StoreError as error:
             if not refusal or error.errno != refusal.errno:
                 raise

@@ -202,7 +202,7 @@ def _look_into(
     if JOURNAL_KEY in names and path.endswith(REPLACEMENT_SUFFIX):
         yield Fault(path, Flaw.REPLACEMENT)
         return
-    document = find_node(store)
+    document = find_node(store, names) if store.has_files else find_node(store)
     is_live = JOURNAL_KEY in names and document and has_journal_of(store, STREAM)
     if JOURNAL_KEY in names and not place.is_hidden and not is_live:
         yield Fault(path, Flaw.UNFINISHED, None if document else unfinished_error(store))
