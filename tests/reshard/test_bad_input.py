@@ -1,7 +1,9 @@
 """`reshard` refuses before its first change, and whatever stops it later can be put right."""
 
 import json
+import mmap
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -21,7 +23,7 @@ from support.resharding import (
 
 import shardwise as sw
 from shardwise.copying.passes import Pass
-from shardwise.tools.reshard import rewrite
+from shardwise.tools.reshard import read_back, rewrite
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -198,6 +200,30 @@ def test_nothing_is_deleted_for_moved_chunks_that_are_wrong_on_the_disk(fault, p
             sw.reshard(path, **layout)
     assert chunks.items() <= tree(path).items()
     assert_array_equal(sw.reshard(path, **layout)[...], VALUES)
+
+
+def test_an_index_that_is_right_only_in_memory_does_not_pass(path, monkeypatch):
+    """A bad disk changes no file's times. Nor does a write to a mapped page that is dirty."""
+    chunks = {k: v for k, v in tree(write_old(path)).items() if k[0] != "."}
+    repack, digest, mapped = rewrite.repack_shard, read_back._digest_past_cache, []
+
+    def write_and_map(*arguments):
+        repack(*arguments)
+        with open(path / "c/0/0", "r+b") as file:
+            mapped.append(mmap.mmap(file.fileno(), 0))
+        mapped[0][-5] ^= 0
+        time.sleep(0.05)  # The index of a newer file is not remembered.
+
+    def read_the_disk(file):
+        with mapped[0] as shard:
+            shard[-5] ^= 1
+        return digest(file)
+
+    monkeypatch.setattr(rewrite, "repack_shard", write_and_map)
+    monkeypatch.setattr(read_back, "_digest_past_cache", read_the_disk)
+    with pytest.raises(sw.ShardwiseError, match="does not read back"):
+        sw.reshard(path, chunks="keep", compressors="keep")
+    assert chunks.items() <= tree(path).items()
 
 
 def test_damage_within_a_chunk_that_looks_whole_stops_it(path):

@@ -56,6 +56,8 @@ def _digest_past_cache(path: str) -> bytes | None:
 
 
 def drop_from_cache(array: StoredArray, shard: int) -> None:
+    """The array's own memory of the shard's index goes too."""
+    array.forget(shard)
     if hasattr(os, "posix_fadvise") and (file := array.store.open(array.metadata.shard_key(shard))):
         with suppress(OSError):
             os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_DONTNEED)
