@@ -230,6 +230,43 @@ def test_files_that_such_a_program_overwrites_are_named(made_as, key, row, path)
 
 
 @pytest.mark.parametrize(
+    ("step", "name"), [("tidy", "kept"), ("publish", "kept"), ("publish", "a")]
+)
+def test_overwritten_shards_are_named_in_any_array_and_stage(step, name, path, monkeypatch):
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    sw.create_array(write_group(path, 3) / "kept", data=VALUES, **SETTINGS)
+    with monkeypatch.context() as patch:
+        patch.setattr(metadata, step, fail)
+        with pytest.raises(KeyboardInterrupt):
+            sw.reshard(path, **SETTINGS)
+    sound = (path / name / "c/0/0").read_bytes()
+    time.sleep(0.02)
+    zarr.create_array(path / name, data=np.ones((1, 1)))
+    with pytest.raises(sw.ShardwiseError, match=f"wrote over .*{name}/c/0/0.*delete"):
+        sw.reshard(path, **SETTINGS)
+    (path / name / "c/0/0").write_bytes(sound)
+    (path / name / "zarr.json").unlink()
+    assert_array_equal(sw.reshard(path, **SETTINGS)[name][...], VALUES)
+
+
+def test_what_is_written_to_a_published_member_stays(path, monkeypatch):
+    def write_and_fail(*arguments):
+        write_members(*arguments)
+        raise KeyboardInterrupt
+
+    write_members = metadata.write_members
+    with monkeypatch.context() as patch:
+        patch.setattr(metadata, "write_members", write_and_fail)
+        with pytest.raises(KeyboardInterrupt):
+            sw.reshard(write_group(path), **SETTINGS)
+    time.sleep(0.02)
+    zarr.open_array(path / "a", mode="r+")[...] = VALUES + 1
+    assert_array_equal(sw.reshard(path, **SETTINGS)["a"][...], VALUES + 1)
+
+
+@pytest.mark.parametrize(
     ("chunks", "shards", "free_shards"),
     [
         ((1, 256, 256), (1, 512, 1024), 10**4),

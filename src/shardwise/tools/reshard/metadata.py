@@ -69,9 +69,7 @@ def _is_blank(document: Document) -> bool:
 
 def withdraw(root: LocalStore, plan: ReshardPlan) -> None:
     """From here on nothing opens. The root goes first, and with it the groups above forget it."""
-    top = plan.old[""]
-    v2_key = documents.V2_ARRAY_KEY if is_array(top) else documents.V2_GROUP_KEY
-    opening = V3_KEY if top["zarr_format"] == 3 else v2_key
+    *_, opening = documents.node_files(plan.old[""])
 
     def remove(path: str) -> None:
         if not os.path.isdir(folder := f"{root}/{path}"):
@@ -139,11 +137,12 @@ def check_not_written(root: LocalStore, plan: ReshardPlan, path: str, files: Ite
     if any(os.path.exists(f"{root}/{path}/{key}") for key in (V3_KEY, documents.V2_ARRAY_KEY)):
         with suppress(MetadataError):
             found = find_node(store := root.child(path))
-    if not (found and is_array(found)) or (plan.stage == "withdrawing" and found == plan.old[path]):
+    ours = {"withdrawing": plan.old, "copying": {}, "publishing": plan.new}[plan.stage]
+    if not (found and is_array(found)) or found == ours.get(path):
         return
     stopped = os.stat(f"{root}/{JOURNAL_KEY}").st_mtime_ns
     if written := [file for file in files if os.lstat(file).st_mtime_ns > stopped]:
-        key = V3_KEY if found["zarr_format"] == 3 else documents.V2_ARRAY_KEY
+        *_, key = documents.node_files(found)
         raise StoreError(
             f"A program created {store} again after the resharding stopped, and wrote over "
             f"{first_of(written)}. Stop it, put back what it overwrote, and delete {store}/{key}."

@@ -9,7 +9,7 @@ import itertools
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +21,7 @@ from shardwise.engine.list_shards import Listing, list_array
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import StoreError
 from shardwise.format.compressors import describe_codecs
-from shardwise.format.documents import dump_document
+from shardwise.format.documents import dump_document, is_array
 from shardwise.format.selection import Indices
 from shardwise.jobs.journal import Journal
 from shardwise.jobs.runner import Job, progress_bar
@@ -74,6 +74,8 @@ class Resharding:
         self._spent_bytes: list[int] = []
         self._locked: list[tuple[Store, str]] = []  # Shards whose lock files it left.
         paths = [] if plan.stage == "publishing" else list(plan.rewritten)
+        if self._is_resumed and (plan.stage != "publishing" or metadata.is_closed(root)):
+            run_all(self._check_shards, sorted(plan.new.keys() - paths), root.concurrency)
         self._levels = {path: self._plan_level(path) for path in plan.derived}
         course_of = functools.partial(self._plan_course, listings or {})
         self._courses = map_all(course_of, paths, root.concurrency)
@@ -134,6 +136,16 @@ class Resharding:
         self.plan.stage = stage
         journal.notes = self.plan.notes()
         journal.save()
+
+    def _check_shards(self, path: str) -> None:
+        """Of a node that has no old files to replace, or none any more."""
+
+        def files() -> Iterator[str]:
+            array = self.plan.new_array(self.root, path)
+            yield from (f"{s}/{key}" for s, key in _files_of(array, list_array(array).shards))
+
+        if is_array(self.plan.new[path]):
+            metadata.check_not_written(self.root, self.plan, path, files())
 
     def _relist(self, path: str, old: StoredArray, new: StoredArray) -> Listing:
         """The old files that are still needed. They must be those of the plan."""
