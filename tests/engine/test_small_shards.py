@@ -1,11 +1,15 @@
 """Assignments that cover many small shards, which the kernel commits by itself."""
 
 import resource
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from numpy.testing import assert_array_equal
 from support.arrays import assert_everyone_reads, counting, files_in, stored
 from support.file_server import on_file_server, serve
+from support.processes import run_python
 from support.racing import FORKING, race_in_processes
 
 import shardwise as sw
@@ -47,6 +51,21 @@ def test_a_refusal_by_the_system_is_named_and_leaves_nothing(path):
 
     race_in_processes(fail, 1)
     assert files_in(path) == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the kernel writes shards only on Linux")
+def test_a_rename_that_only_seems_to_fail_deletes_no_other_writers_lock(path):
+    source = Path(__file__).parents[1] / "kernel/c/lost_reply.c"
+    library, next_lock = path.with_name("lost_reply.so"), path.with_name("next")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    next_lock.touch()
+    stored(path, VALUES, **LAYOUT)
+    code = "import sys, shardwise as sw; sw.open(sys.argv[1], 'r+')[:, :32] += 1"
+    run_python(code, path, LD_PRELOAD=str(library), NEXT_LOCK=str(next_lock))
+    assert_array_equal(sw.open(path)[:, :32], VALUES[:, :32] + 1)
+    # Nobody held it, so it was taken over and became the shard.
+    assert sum(map(next_lock.samefile, path.glob("c/*/*"))) == 1
+    assert sw.verify(path).leftovers == []
 
 
 @FORKING

@@ -6,7 +6,8 @@ import pytest
 from shardwise.format.codecs import Pipeline
 from shardwise.format.geometry import Geometry
 from shardwise.format.shard_index import IndexFormat
-from shardwise.kernel import DamagedChunk, Grid, decode_index
+from shardwise.kernel import DamagedChunk, Grid, ShardFiles, decode_index
+from shardwise.kernel._files import Latency
 
 # Four chunks of eight bytes, in two shards.
 GRID = Grid(Geometry((16,), (4,), (8,)), Pipeline((0,)), np.dtype("u2"), b"\0\0")
@@ -66,6 +67,15 @@ def test_tables_of_pieces():
 def test_boxes(box):
     with pytest.raises(ValueError, match="lies outside"):
         GRID.plan_boxes(*np.reshape(box, (3, 1, 1)), np.zeros(4, "u2"))
+
+
+def test_one_chunk_twice_does_not_pass_for_a_whole_shard(tmp_path):
+    layout = IndexFormat((2, 2), (0, 1), False, False, True)
+    files = ShardFiles(str(tmp_path), "c/", "/", (2,), layout, Latency(), False)
+    starts, stops = np.array([[0], [0]]), np.array([[4], [4]])
+    plan = GRID.plan_boxes(starts, stops, starts, np.ones(4, "u2"))
+    assert plan.write_files(files, False) == plan.shards
+    assert not list(tmp_path.iterdir())
 
 
 def test_points_and_keys():

@@ -13,6 +13,7 @@ from support.racing import race_in_threads
 
 import shardwise as sw
 from shardwise.group import store_of
+from shardwise.nodes.documents import JOURNAL_KEY
 from shardwise.stores.base import ANY_VERSION
 from shardwise.stores.local import mounts
 
@@ -129,7 +130,7 @@ def leave_lock(monkeypatch):
     """Leave a lock file that may be read but not written, even by root."""
 
     def checking(file, flags, *rest, **named):
-        if flags & os.O_RDWR and not flags & os.O_EXCL:
+        if flags & (os.O_RDWR | os.O_WRONLY) and not flags & os.O_EXCL and os.path.exists(file):
             reading = real_open(file, os.O_RDONLY)
             try:
                 if not os.fstat(reading).st_mode & 0o200:
@@ -153,6 +154,13 @@ def test_a_lock_file_left_by_another_user_blocks_nobody(path, leave_lock):
         leave_lock(path / "c/0/0.__lock")
         race_in_threads(lambda row, shift=shift: array.__setitem__(row, VALUES[row] + shift), 4)
         assert_array_equal(array[...], VALUES + shift)
+    assert set(files_in(path)) == {"zarr.json", "c/0/0"}
+
+
+def test_a_journal_that_another_user_was_saving_blocks_no_job(path, leave_lock):
+    path.mkdir()
+    leave_lock(path / f"{JOURNAL_KEY}.__lock")
+    assert_array_equal(sw.create_array(path, data=VALUES, **LAYOUT)[...], VALUES)
     assert set(files_in(path)) == {"zarr.json", "c/0/0"}
 
 

@@ -57,6 +57,20 @@ def test_unreachable_shards_are_an_error(path, harm, use):
     assert path.exists() == (harm is not moved)
 
 
+@pytest.mark.parametrize("was_replaced", [False, True])
+@pytest.mark.parametrize("job", [False, True])
+def test_the_folder_of_an_array_that_is_gone_is_not_made_again(path, was_replaced, job):
+    source, array = stored(path.with_name("source"), VALUES), stored(path, VALUES)
+    if was_replaced:
+        array = sw.create_array(path, data=VALUES, overwrite=True)
+    moved(path)
+    with pytest.raises(sw.ShardwiseError, match="is gone"):  # noqa: PT012
+        if job:
+            sw.segment(lambda batch: batch.astype("u1"), source, array, tile=4, overlap=1)
+        array[...] = 5
+    assert not path.exists()
+
+
 def test_a_member_that_only_consolidated_metadata_remembers(path):
     sw.create_group(path).create_array("a", data=VALUES)
     with pytest.warns(UserWarning, match="Consolidated"):

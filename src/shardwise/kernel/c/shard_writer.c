@@ -95,8 +95,10 @@ static bool replace(const writing *writing, int64_t number, sw_segment bytes) {
     int fd = open(lock, flags, 0666);
     if (fd < 0 && errno == ENOENT && make_folder_of(writing, path)) fd = open(lock, flags, 0666);
     if (fd >= 0 && take_lock(lock, fd)) {
-        replaced = fill(fd, bytes, writing->sync) && !rename(lock, path);
-        if (!replaced) unlink(lock);
+        /* A file server may do a rename and report a failure. The name is then the next writer's,
+         * so the file is left to the caller, who takes the lock anew. */
+        if (fill(fd, bytes, writing->sync)) replaced = !rename(lock, path);
+        else unlink(lock);
     }
     if (fd >= 0) close(fd);
     pthread_rwlock_unlock(&no_fork);
@@ -130,7 +132,8 @@ static int write_shard(void *context, int64_t number) {
     const sw_codec *codec = writing->plan->codec;
     sw_shard *shard = &writing->shards[number];
     int64_t slots = writing->files->index->slots;
-    if (sw_cells(writing->plan, shard->chunks) != slots * (codec->nbytes / codec->itemsize))
+    if (shard->chunks.stop - shard->chunks.start != slots ||
+        sw_cells(writing->plan, shard->chunks) != slots * (codec->nbytes / codec->itemsize))
         return SW_OK;
     if (writing->waits) sw_take_core();
     int64_t *buffer = malloc(slots * (24 + sw_encoded_bound(codec)) + writing->files->index->nbytes);

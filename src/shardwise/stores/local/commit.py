@@ -66,9 +66,13 @@ def _scratch_file(store: "LocalStore", path: str, alone: bool) -> Iterator[tuple
         with locked(path + LOCK_SUFFIX, emptied=True) as fd:
             yield fd, path + LOCK_SUFFIX
     else:
-        # A writer that is alone takes over what a killed one left.
         scratch = path + (LOCK_SUFFIX if alone else f".{os.urandom(6).hex()}{TEMPORARY_SUFFIX}")
-        fd = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o666)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        try:
+            fd = os.open(scratch, flags, 0o666)
+        except FileExistsError:  # A killed writer left it, who may have been another user.
+            os.unlink(scratch)
+            fd = os.open(scratch, flags, 0o666)
         try:
             yield fd, scratch
         finally:

@@ -226,6 +226,10 @@ class LocalStore(Store):
             self.sync_folder(self.root)
 
     def make_folder(self, folder: str) -> None:
+        """A root that has gone is not made again."""
+        if folder == self.root and self.was_there:
+            self.check_reachable()
+            return
         with suppress(FileExistsError):
             try:
                 os.mkdir(folder)

@@ -27,3 +27,5 @@ def move_tree(source: Store, target: Store) -> None:
     os.rename(str(source), str(target))
     if isinstance(source, LocalStore):
         source.was_there = False
+    if isinstance(target, LocalStore):
+        target.was_there = True
