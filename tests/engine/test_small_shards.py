@@ -3,6 +3,7 @@
 import resource
 import subprocess
 import sys
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from support.processes import run_python
 from support.racing import FORKING, race_in_processes
 
 import shardwise as sw
-from shardwise.engine import write
+from shardwise.engine import stored_array, write
 
 VALUES = counting((32, 36), "u2")
 LAYOUT = {"chunks": (4, 4), "shards": (8, 8)}
@@ -84,6 +85,24 @@ def test_they_exclude_writers_of_parts(path):
 
     race_in_processes(work, 3)
     assert sw.verify(path).leftovers == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the kernel writes shards only on Linux")
+def test_a_thread_that_sees_no_ctrl_c_can_be_cancelled(path, monkeypatch):
+    def cancel_once_begun():
+        if (path / "c").exists():
+            raise CancelledError
+
+    values = counting((2100,), "u2") + 1
+    array = sw.create_array(path, shape=2100, dtype="u2", chunks=1, shards=None, fsync=False)
+    with ThreadPoolExecutor() as pool:
+        with monkeypatch.context() as patch:
+            patch.setattr(stored_array, "stop_if_cancelled", cancel_once_begun)
+            with pytest.raises(CancelledError):
+                pool.submit(array.__setitem__, ..., 9999).result()
+        assert 0 < (array[...] == 9999).sum() < len(values)
+        pool.submit(array.__setitem__, ..., values).result()
+    assert_array_equal(array[...], values)
 
 
 @on_file_server

@@ -74,7 +74,7 @@ def test_one_chunk_twice_does_not_pass_for_a_whole_shard(tmp_path):
     files = ShardFiles(str(tmp_path), "c/", "/", (2,), layout, Latency(), False)
     starts, stops = np.array([[0], [0]]), np.array([[4], [4]])
     plan = GRID.plan_boxes(starts, stops, starts, np.ones(4, "u2"))
-    assert plan.write_files(files, False) == plan.shards
+    assert plan.write_files(files, False, lambda: None) == plan.shards
     assert not list(tmp_path.iterdir())
 
 

@@ -22,7 +22,7 @@ from shardwise.kernel._files import Latency
 from shardwise.stores.base import Store
 from shardwise.stores.local.files import File, reason_of
 from shardwise.stores.local.store import LocalStore
-from shardwise.threads import map_all, run_all
+from shardwise.threads import map_all, run_all, stop_if_cancelled
 
 # How often a read starts over on a file that is replaced meanwhile.
 ATTEMPTS = 10
@@ -106,7 +106,7 @@ class StoredArray:
         if len(plan.shards) < 2 or not (isinstance(store, LocalStore) and store.access.locking):
             return plan.shards
         store.mount.warn_if_locks_are_local()
-        left = plan.write_files(self._files, store.access.fsync)
+        left = plan.write_files(self._files, store.access.fsync, stop_if_cancelled)
         store.was_there |= len(left) < len(plan.shards)
         return left
 

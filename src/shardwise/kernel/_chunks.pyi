@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, final
 
 import numpy as np
@@ -136,10 +136,13 @@ class Plan:
         that were taken for absent, though a link, a file or a missing root may only hide them.
         """
 
-    def write_files(self, files: ShardFiles, sync: bool) -> list[tuple[int, int, int]]:
+    def write_files(
+        self, files: ShardFiles, sync: bool, check: Callable[[], None]
+    ) -> list[tuple[int, int, int]]:
         """Commit the small shards that `array` covers, as long as nothing is in the way.
 
         Returns the other `shards`, which are unchanged unless syncing their folder failed.
+        `check` may raise to stop a thread that Ctrl-C does not reach.
         """
 
     def indexes(self) -> dict[int, tuple[Index, int]]:

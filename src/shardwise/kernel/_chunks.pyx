@@ -55,6 +55,8 @@ cdef enum:
     MAX_BOX_PIECES = 1 << 16
     # Chunks are encoded in groups of about this size, each by one thread.
     GROUP_BYTES = 256 << 10
+    # Only the main thread sees signals. Another writes this many shards between two checks.
+    UNCHECKED_SHARDS = 2048
 
 cdef int64_t MAX_PIECES = 1LL << 40, MAX_OFFSET = 1LL << 61
 

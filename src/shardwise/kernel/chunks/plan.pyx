@@ -124,8 +124,9 @@ cdef class Plan:
         self.check(status, failed)
         return [self.visits[n].number for n in range(self.shard_count) if self.visits[n].doubtful]
 
-    def write_files(self, ShardFiles files not None, bint sync):
-        cdef int64_t n
+    def write_files(self, ShardFiles files not None, bint sync, check):
+        cdef int64_t n, count, first = 0
+        cdef int64_t step = self.shard_count if is_main_thread() else UNCHECKED_SHARDS
         cdef int status
         self.check_array(False)
         if files.format.slots != self.grid.grid.slots or self.plan.foreign:
@@ -133,13 +134,16 @@ cdef class Plan:
         self.release(0, self.chunk_count)
         for n in range(self.shard_count):
             self.visits[n].done = False
-        with nogil:
-            status = sw_write_shards(&files.files, &self.plan, self.visits, self.shard_count, sync,
-                                     poll_signals)
-        for n in range(self.shard_count):
-            if self.visits[n].done:
-                sw_drop_index(&files.files.owner, self.visits[n].number)
-        self.check(status, 0)
+        while count := min(step, self.shard_count - first):
+            check()
+            with nogil:
+                status = sw_write_shards(&files.files, &self.plan, self.visits + first, count, sync,
+                                         poll_signals)
+            for n in range(first, first + count):
+                if self.visits[n].done:
+                    sw_drop_index(&files.files.owner, self.visits[n].number)
+            self.check(status, 0)
+            first += count
         return [span for n, span in enumerate(self.shards) if not self.visits[n].done]
 
     def indexes(self):
