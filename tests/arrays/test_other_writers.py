@@ -8,6 +8,7 @@ from pathlib import Path
 import numcodecs
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 from numpy.testing import assert_array_equal
 
@@ -41,8 +42,34 @@ def test_every_codec_option_is_read_and_converted(name, path):
             sw.open(FOLDER / name)["v"][...]
         return
     assert_array_equal(sw.open(FOLDER / name)["v"][...], VALUES)
+    assert_array_equal(xr.open_dataset(FOLDER / name, engine="shardwise").v, VALUES)
     sw.convert(FOLDER / name / "v", path, chunks="keep", compressors="keep", fsync=False)
     assert_array_equal(zarr.open_array(path)[...], VALUES)
+
+
+@pytest.mark.filterwarnings("ignore:The data type")
+@pytest.mark.parametrize("name", stores_of("nccopy-types"))
+def test_netcdfs_bytes_text_and_marks_keep_their_meaning_in_xarray(name, path):
+    assert sw.convert(FOLDER / name, path, fsync=False)["padded"].fill_value == b" "
+    assert sw.verify(path, against=FOLDER / name).ok
+    for ds in (xr.open_zarr(path), xr.open_dataset(FOLDER / name, engine="shardwise")):
+        for marked in (ds.marked, ds.gaps, ds.packed):
+            assert_array_equal(marked, [1, np.nan, 3, 4])
+        assert ds.signed.values.tolist() == [-1, 2, 3, 4]
+        assert ds["flags"].values.tolist() == [1, 2, 3, 200]
+        assert ds.names.values.tolist() == [b"one", b"two", b"three", b"four"]
+        assert ds.codes.values.tolist() == [b"ab", b"c", b"def", b"g"]
+        assert ds.padded.values.tolist() == [b"ab ", b"c  ", b"def", b"g  "]
+
+
+@pytest.mark.filterwarnings("ignore:The data type")
+@pytest.mark.parametrize("dtype", ["S2", "U2"])
+def test_text_with_a_v2_fill_value_still_opens_in_xarray(tmp_path, path, dtype):
+    group, values = zarr.create_group(tmp_path / "a", zarr_format=2), np.array(["ab", "-"], dtype)
+    names = {"_ARRAY_DIMENSIONS": ["x"]}
+    group.create_array("v", data=values, fill_value=values[1], attributes=names)
+    assert sw.convert(tmp_path / "a", path)["v"].fill_value == values[1]
+    assert_array_equal(xr.open_zarr(path).v, values)
 
 
 @newer_zarr
@@ -113,3 +140,17 @@ def test_a_list_of_codecs_takes_filters_and_leaves_the_callers_values(path):
     sw.create_array(path, data=values, chunks=(4, 8), compressors=[BITROUND, "zstd"])
     assert_array_equal(zarr.open_array(path)[...], ROUNDED)
     assert_array_equal(values, NOISE)
+
+
+@newer_zarr
+def test_bitround_is_read_under_its_registered_name(path):
+    sw.create_group(path)
+    array = sw.create_array(
+        path / "v", data=NOISE, chunks=4, compressors=[BITROUND], dimension_names=["y", "x"]
+    )
+
+    document = path / "v/zarr.json"
+    assert array.shards
+    assert BITROUND["name"] in document.read_text()
+    document.write_text(document.read_text().replace(BITROUND["name"], "bitround"))
+    assert_array_equal(xr.open_dataset(path, engine="shardwise").v, ROUNDED)

@@ -56,6 +56,17 @@ def test_the_missing_value_mark_is_masked_and_zero_is_not(tmp_path, out):
     assert xr.open_zarr(out)["v"].mean() == 2.5
 
 
+@pytest.mark.filterwarnings("ignore:The data type")
+@pytest.mark.parametrize(("dtype", "mark"), [("S1", b" "), (str, "n/a")])
+def test_text_with_a_mark_opens_in_xarray(tmp_path, out, dtype, mark):
+    values = np.array(["a", "b"], dtype)
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("x", 2)
+        file.createVariable("v", dtype, "x", fill_value=mark)[:] = values
+    assert sw.convert(tmp_path / "a.nc", out)["v"].fill_value == mark
+    assert xr.open_zarr(out, concat_characters=False)["v"].values.tolist() == values.tolist()
+
+
 def test_files_are_joined_by_their_times_and_stay_packed(tmp_path, out):
     write(tmp_path / "jan.nc", [10, 20], scale_factor=0.5)
     write(tmp_path / "feb.nc", [30, -999, 50], times=[31, 32, 33], scale_factor=0.5)

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.ome import axes, counting, multiscale, transforms, valid, write_image, write_label
 
 import shardwise as sw
-from shardwise.format.cf import fill_value_attribute
+from shardwise.format.cf import with_mark
 from shardwise.format.geometry import whole_box
 from shardwise.ome import downsample
 from shardwise.ome.downsample import Coarsened
@@ -368,7 +368,7 @@ def test_means_leave_out_missing_cells(path, out, dtype, mark):
     values = np.ma.array(rng.integers(1, 200, (20, 22)), mask=rng.random((20, 22)) < 0.6)
     cells, attributes = (
         values.astype(dtype).filled(mark),
-        fill_value_attribute(np.array(mark, dtype)),
+        with_mark({}, np.array(mark, dtype)),
     )
     sw.create_array(path, data=cells, attributes=attributes)
     means = values.reshape(10, 2, 11, 2).mean(axis=(1, 3))

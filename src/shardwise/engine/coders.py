@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from shardwise.errors import MetadataError, muted
 from shardwise.format.codecs import Pipeline, split_transposes
-from shardwise.format.documents import named
-from shardwise.format.dtypes import for_zarr_python
 from shardwise.format.geometry import Shape
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.format.respell import respelled_codecs, respelled_document
 from shardwise.format.selection import Indices
 from shardwise.format.shard_index import ABSENT
 from shardwise.kernel import DamagedChunk, Grid, Plan
@@ -27,18 +26,12 @@ class ForeignCodec:
             metadata.codecs if metadata.zarr_format == 3 else [], rank
         )
         self._dtype, chunks = metadata.dtype, [metadata.geometry.chunks[n] for n in self._order]
-        document = metadata.document | {"shape": chunks, "attributes": {}}
+        document = respelled_document(metadata) | {"shape": chunks, "attributes": {}}
         if metadata.zarr_format == 3:
             document["chunk_grid"] = {"name": "regular", "configuration": {"chunk_shape": chunks}}
             document["chunk_key_encoding"] = {"name": "v2", "configuration": {"separator": "."}}
-            document["data_type"], document["fill_value"] = for_zarr_python(
-                document["data_type"], document["fill_value"]
-            )
-            document["codecs"] = list(map(_respelled, codecs))
+            document["codecs"] = respelled_codecs(list(codecs))
         else:
-            filters = list(metadata.codecs)
-            compressor = filters.pop() if document.get("compressor") else None
-            document |= {"filters": filters or None, "compressor": compressor}
             document["dimension_separator"] = "."
         last = metadata.codecs[-1] if metadata.codecs else {}
         self._is_blosc = isinstance(last, dict) and last.get("id", last.get("name")) == "blosc"
@@ -82,14 +75,6 @@ class ForeignCodec:
 
         path = zarr.storage.StorePath(zarr.storage.MemoryStore(stored))
         return zarr.Array(zarr.AsyncArray(self._metadata, path, {"write_empty_chunks": True}))
-
-
-def _respelled(codec: Any) -> Any:
-    """zarr-python has the registered `bitround` codec only under numcodecs' name."""
-    name, settings = named(codec)
-    return (
-        {"name": "numcodecs.bitround", "configuration": settings} if name == "bitround" else codec
-    )
 
 
 class Coder:

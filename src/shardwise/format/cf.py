@@ -184,25 +184,26 @@ def encode(
 
 def mark_cell(name: str, dtype: np.dtype[Any], attributes: Mapping[str, Any]) -> Any:
     """The first of the marks `name` as a 0-d array. None if no cell of `dtype` can equal one."""
-    if dtype.kind in "cS":
-        return np.ravel(attributes[name]).astype(dtype)[0, ...]
     with suppress(ValueError):
+        if dtype.kind in "cST":
+            return np.ravel(attributes[name]).astype(dtype)[0, ...]
         meant = _meant_type(dtype, attributes)
         cells = (_as_cell(number, dtype, meant) for number in _numbers(attributes[name]))
         return next((cell for cell in cells if cell is not None), None)
     return None
 
 
-def fill_value_attribute(mark: NDArray[Any]) -> Document:
-    """The attribute that makes xarray mask a value, given as a 0-d array of the array's type."""
+def with_mark(attributes: Document, mark: NDArray[Any]) -> Document:
+    """With the `_FillValue` that makes xarray mask a value, a 0-d array of the array's type.
+
+    Text gets none, since xarray would then refuse to open the whole dataset.
+    """
     kind, value = mark.dtype.kind, mark.item()
-    if kind == "f":
-        return {"_FillValue": _packed(value)}
+    if kind not in "biufc":
+        return {name: kept for name, kept in attributes.items() if name != "_FillValue"}
     if kind == "c":
-        return {"_FillValue": [_packed(value.real), _packed(value.imag)]}
-    if kind == "S":
-        return {"_FillValue": base64.b64encode(value).decode()}
-    return {"_FillValue": value} if kind in "biuU" else {}
+        value = [_packed(value.real), _packed(value.imag)]
+    return attributes | {"_FillValue": _packed(value) if kind == "f" else value}
 
 
 def _packed(value: float) -> str:

@@ -71,7 +71,8 @@ def respelled_v2(codec: Document, dtype: np.dtype[Any]) -> Document:
     }
     name, level = codec["id"], codec.get("level")
     if name == "shuffle" and codec.get("elementsize") == 0:  # netCDF-C means the type's size.
-        codec["elementsize"] = dtype.itemsize
+        is_string = dtype.kind == "S" and dtype.itemsize > 1  # To netCDF-C that is a pointer.
+        codec["elementsize"] = 8 if is_string else dtype.itemsize
     elif name == "zstd" and isinstance(level, int) and level >= 1 << 31:  # It has no signs.
         codec["level"] = level - (1 << 32)
     elif name == "blosc" and (word := str(codec.get("shuffle")).upper()) in _GDAL_SHUFFLES:

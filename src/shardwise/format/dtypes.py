@@ -27,8 +27,9 @@ def parse_type(name: Any, fill: Any, zarr_format: int, object_codec: str | None 
     from zarr.dtype import data_type_registry
 
     if zarr_format == 3:
-        name, fill = for_zarr_python(name, fill)
-    spec = name if zarr_format == 3 else {"name": name, "object_codec_id": object_codec}
+        spec, fill = for_zarr_python(name, fill)
+    else:
+        spec = {"name": respelled_v2_type(name), "object_codec_id": object_codec}
     zarr_type = data_type_registry.match_json(spec, zarr_format=3 if zarr_format == 3 else 2)
     value = np.zeros((), zarr_type.to_native_dtype())
     # Text arrays often have a fill value of 0, which their writers meant as "nothing".
@@ -37,6 +38,12 @@ def parse_type(name: Any, fill: Any, zarr_format: int, object_codec: str | None 
     else:
         value[()] = zarr_type.from_json_scalar(fill, zarr_format=3 if zarr_format == 3 else 2)
     return value
+
+
+def respelled_v2_type(name: Any) -> Any:
+    """netCDF-C gives bytes and text a byte order, with which zarr-python does not know them."""
+    has_no_order = isinstance(name, str) and re.fullmatch(r"[<>]([biu]1|S\d+)", name)
+    return f"|{name[1:]}" if has_no_order else name
 
 
 def for_zarr_python(name: Any, fill: Any) -> tuple[Any, Any]:

@@ -3,12 +3,15 @@
 import warnings
 from collections.abc import Callable
 from posixpath import dirname, join
+from typing import Any
+
+import numpy as np
 
 from shardwise.array import Array
 from shardwise.copying.dataset import ArrayNode, Dataset
 from shardwise.engine.stored_array import StoredArray
-from shardwise.format.cf import fill_value_attribute
-from shardwise.format.documents import is_array
+from shardwise.format.cf import mark_cell, with_mark
+from shardwise.format.documents import Document, is_array
 from shardwise.hierarchy.upgrade_ome import upgraded
 from shardwise.nodes.documents import read_node
 from shardwise.nodes.walk import Fault, Flaw, LooseFile, Node, walk
@@ -58,13 +61,22 @@ def open_hierarchy(root: Store, skips: Callable[[Store], bool] = lambda _: False
 
 def _array_node(node: Node) -> ArrayNode:
     metadata = (stored := StoredArray.of(node.store, node.document)).metadata
-    attributes = dict(node.document.get("attributes") or {})
+    array, attributes = Array(stored), dict(node.document.get("attributes") or {})
+    fill = array.fill_value
     if metadata.zarr_format == 2 and metadata.dimension_names is not None:
         del attributes["_ARRAY_DIMENSIONS"]
         # xarray masks the fill value in v2, and in v3 only what this attribute names.
         if attributes.get("_FillValue", 0) is None:  # An export's sign that nothing is masked.
             del attributes["_FillValue"]
         elif node.document.get("fill_value") is not None:
-            attributes |= fill_value_attribute(metadata.fill)
-    array = Array(stored)
-    return ArrayNode(array, array.fill_value, array.dimension_names, attributes)
+            attributes = with_mark(attributes, metadata.fill)
+        elif (mark := _plain_mark(metadata.dtype, attributes)) is not None:
+            attributes = with_mark(attributes, mark)
+            fill = fill if "_FillValue" in attributes else mark[()]
+    return ArrayNode(array, fill, array.dimension_names, attributes)
+
+
+def _plain_mark(dtype: np.dtype[Any], attributes: Document) -> Any:
+    """netCDF-C writes `_FillValue` as it reads, which for these types xarray refuses in v3."""
+    is_refused = dtype.kind in "fS" and "_FillValue" in attributes
+    return mark_cell("_FillValue", dtype, attributes) if is_refused else None

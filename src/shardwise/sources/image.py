@@ -9,7 +9,7 @@ import numpy as np
 
 from shardwise.copying.dataset import ArrayNode, Cells, Dataset
 from shardwise.format import ome
-from shardwise.format.cf import fill_value_attribute
+from shardwise.format.cf import with_mark
 from shardwise.format.documents import Document
 from shardwise.ome.calibration import Calibration, Channel, image_keys
 from shardwise.ome.windows import sample_windows
@@ -158,5 +158,5 @@ def _nodes(
     fill = None
     if image.missing is not None:
         mark = np.array(image.missing, image.levels[0].dtype)
-        attributes, fill = attributes | fill_value_attribute(mark), mark[()]
+        attributes, fill = with_mark(attributes, mark), mark[()]
     return [ArrayNode(level, fill, names, attributes) for level in image.levels]

@@ -1,7 +1,8 @@
 """Write the archives beside this file again, with `ncgen`, `nccopy` and GDAL on the PATH.
 
 conda-forge has the programs in libnetcdf and libgdal-core. Each store in an archive is named after
-the options that wrote it, and its array `v` holds `VALUES`.
+the options that wrote it, and its array `v` holds `VALUES`. Those in `nccopy-types.zip` hold the
+variables of `TYPES` instead.
 """
 
 import subprocess
@@ -50,6 +51,17 @@ GDAL = {
     "slash": ["DIM_SEPARATOR=/"],
     "dot": ["DIM_SEPARATOR=."],
 }
+TYPES = """netcdf in { dimensions: t = 4; s = 3; variables:
+    float marked(t); marked:_FillValue = -9999.f;
+    double gaps(t); gaps:_FillValue = NaN;
+    short packed(t); packed:_FillValue = -99s; packed:scale_factor = 0.5f;
+    byte signed(t); ubyte flags(t); string names(t);
+    char codes(t, s); char padded(t, s); padded:_FillValue = " ";
+data:
+    marked = 1, _, 3, 4; gaps = 1, _, 3, 4; packed = 2, _, 6, 8;
+    signed = -1, 2, 3, 4; flags = 1, 2, 3, 200; names = "one", "two", "three", "four";
+    codes = "ab", "c", "def", "g"; padded = "ab", "c", "def", "g";
+}"""
 
 
 def run(*command):
@@ -73,6 +85,15 @@ def write_with_nccopy(scratch):
                 yield store
 
 
+def write_types_with_nccopy(scratch):
+    (scratch / "in.cdl").write_text(TYPES)
+    run("ncgen", "-4", "-o", scratch / "in.nc", scratch / "in.cdl")
+    for name in ("none", "deflate-shuffle"):
+        store = scratch / name
+        if run("nccopy", *NCCOPY[name], scratch / "in.nc", f"file://{store}#mode=nczarr,file"):
+            yield store
+
+
 def write_with_gdal(scratch):
     header = "ncols 20\nnrows 12\nxllcorner 0\nyllcorner 0\ncellsize 1"
     np.savetxt(scratch / "in.asc", VALUES, "%d", header=header, comments="")
@@ -88,7 +109,11 @@ def write_with_gdal(scratch):
 
 
 if __name__ == "__main__":
-    for writer, write in {"nccopy": write_with_nccopy, "gdal": write_with_gdal}.items():
+    for writer, write in [
+        ("nccopy", write_with_nccopy),
+        ("nccopy-types", write_types_with_nccopy),
+        ("gdal", write_with_gdal),
+    ]:
         name = Path(__file__).with_name(f"{writer}.zip")
         with (
             tempfile.TemporaryDirectory() as folder,

@@ -20,6 +20,7 @@ from xarray.core import indexing
 
 from shardwise.array import Array, stored_of
 from shardwise.format.documents import Document, node_files
+from shardwise.format.respell import respelled_document
 from shardwise.group import Group, as_node, document_of, store_of
 from shardwise.jobs.source import check_still_there
 from shardwise.nodes.walk import walk_members
@@ -128,6 +129,9 @@ def _described(group: Group, arrays: dict[str, Array]) -> Any:
     nodes: dict[str, Array | Group] = {f"{name}/": array for name, array in arrays.items()}
     for prefix, node in (nodes | {"": group}).items():
         document = document_of(node)
+        if isinstance(node, Array):
+            attributes = {"attributes": document["attributes"]}
+            document = respelled_document(stored_of(node).metadata) | attributes
         document.pop("consolidated_metadata", None)
         files |= {prefix + key: file for key, file in node_files(document).items()}
     store = MemoryStore({k: Buffer.from_bytes(json.dumps(v).encode()) for k, v in files.items()})

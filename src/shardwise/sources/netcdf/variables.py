@@ -8,7 +8,7 @@ from typing import Any
 
 from shardwise.copying.dataset import ArrayNode, Cells
 from shardwise.errors import ArgumentError, CorruptDataError, ShardwiseError
-from shardwise.format.cf import fill_value_attribute, mark_cell
+from shardwise.format.cf import mark_cell, with_mark
 from shardwise.format.documents import Document, to_json
 
 # Neither library may be entered by two threads, and they may share one libhdf5.
@@ -23,11 +23,11 @@ class Variable:
 
     def node(self) -> ArrayNode:
         attributes, fill = json_attributes(self.attributes), None
-        if "_FillValue" in attributes and self.cells.dtype.kind in "biufcS":
+        if "_FillValue" in attributes and self.cells.dtype.kind in "biufcST":
             if (mark := mark_cell("_FillValue", self.cells.dtype, self.attributes)) is None:
                 del attributes["_FillValue"]  # It masks nothing, but cast to the type it would.
             else:
-                attributes, fill = attributes | fill_value_attribute(mark), mark[()]
+                attributes, fill = with_mark(attributes, mark), mark[()]
         names = tuple(name or None for name in self.dimensions)
         return ArrayNode(self.cells, fill, names if any(names) or not names else None, attributes)
 
