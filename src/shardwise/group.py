@@ -58,9 +58,9 @@ class Group(Mapping[str, "Array | Group"]):
 
     def __getitem__(self, name: str) -> Array | Group:
         path = _member_path(name)
-        if (document := self._find(path)) is None:
+        if (document := self._find(path, store := self._store.child(path))) is None:
             raise MemberNotFoundError(f"The group {self._store} has no member {name!r}.")
-        member = as_node(self._store.child(path), document)
+        member = as_node(store, document)
         if isinstance(member, Group) and self._catalog and path in self._catalog:
             member._catalog = below(self._catalog, self._paths, path)
         return member
@@ -94,7 +94,7 @@ class Group(Mapping[str, "Array | Group"]):
 
     def __contains__(self, name: object) -> bool:
         path = clean_path(name) if isinstance(name, str) else ""
-        return bool(path) and self._find(path) is not None
+        return bool(path) and self._find(path, self._store.child(path)) is not None
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -148,8 +148,8 @@ class Group(Mapping[str, "Array | Group"]):
         members = map_all(self.__getitem__, names, self._store.concurrency)
         return dict(zip(names, members, strict=True))
 
-    def _find(self, path: str) -> Document | None:
-        store = self._store.child(path)
+    def _find(self, path: str, store: Store) -> Document | None:
+        """The member's `store` remembers that it was there, and so notices if it goes."""
         if self._catalog and path in self._catalog:
             return checked_node(self._catalog[path], self._document["zarr_format"], store)
         return find_node(store)
@@ -162,6 +162,7 @@ class Group(Mapping[str, "Array | Group"]):
         if any(part in METADATA_KEYS or part.startswith("__") or is_stray(part) for part in parts):
             raise ArgumentError(f"The name {name!r} is reserved; choose another.")
         store = self._store
+        store.check_reachable()  # The member would make the group's folder again.
         for parent in parents:
             store = store.child(parent)
             if is_array(find_node(store) or create_node(store, group_document()) or {}):

@@ -71,6 +71,20 @@ def test_the_folder_of_an_array_that_is_gone_is_not_made_again(path, was_replace
     assert not path.exists()
 
 
+def test_writes_into_a_group_that_is_gone(path):
+    group = sw.create_group(path)
+    group.create_array("a", data=VALUES)
+    member = group["a"]
+    moved(path)
+    with pytest.raises(sw.ShardwiseError, match="is gone"):
+        member[...] = 5
+    with pytest.raises(sw.ShardwiseError, match="is gone"):
+        group.create_array("b", data=VALUES)
+    with pytest.raises(sw.ShardwiseError, match="is gone"):
+        group.create_group("c/d")
+    assert not path.exists()
+
+
 def test_a_member_that_only_consolidated_metadata_remembers(path):
     sw.create_group(path).create_array("a", data=VALUES)
     with pytest.warns(UserWarning, match="Consolidated"):
