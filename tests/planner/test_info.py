@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shlex
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import zarr
 from support.arrays import counting, files_in, stored
 from support.commands import shardwise
+from support.plates import grid, write_plate
 
 import shardwise as sw
 
@@ -163,3 +165,14 @@ def test_an_untidy_plate_is_seen_as_convert_sees_it(path):
     problem = facts["problems"][0]
     assert (problem["kind"], problem["arrays"]) == ("too many files", ["B/3/0"])
     assert problem["message"].startswith("81 files")
+
+
+def test_the_advice_for_a_plate_counts_a_shard_for_each_field(tmp_path, path):
+    write_plate(tmp_path / "raw", ["B03"], grid(4, 4, (40, 40)), (40, 40), 1, 10)
+    old = tmp_path / "old.zarr"
+    sw.convert(tmp_path / "raw", old, chunks=(1, 1, 40, 40), shards=None, fsync=False)
+    advice = shardwise("info", old).out
+    sw.convert(old, path, fsync=False)
+    assert "16 shards would do" in advice
+    assert len(files_in(path)) == int(re.search(r"at most (\d+) files", advice)[1])
+    assert info(path)["problems"] == []

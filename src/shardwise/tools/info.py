@@ -3,22 +3,27 @@
 import functools
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from posixpath import dirname
+from posixpath import basename, dirname
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardwise.copying.plan import plan_dataset
 from shardwise.engine.stored_array import StoredArray
-from shardwise.errors import CorruptDataError, MetadataError, muted
+from shardwise.errors import CorruptDataError, MetadataError, ShardwiseError, muted
 from shardwise.format.axes import Names
 from shardwise.format.documents import is_array
 from shardwise.format.geometry import Shape, box_shape
 from shardwise.format.metadata import ArrayMetadata, parse_array
 from shardwise.format.shard_index import ABSENT
+from shardwise.hierarchy.as_dataset import open_hierarchy
 from shardwise.layout.report import layout_for
 from shardwise.nodes.documents import read_node
 from shardwise.nodes.walk import Fault, Flaw, Node, walk
+from shardwise.ome.field_sizes import with_fields
+from shardwise.ome.field_table import FIELD_TABLE
 from shardwise.stores.base import Store
 from shardwise.text import counted, format_size
 from shardwise.threads import run_all
@@ -41,6 +46,7 @@ class Usage:
     shards: list[int] = field(default_factory=list)  # Those of an array that are stored.
     shard_bytes: int = 0
     cell_bytes: float = 0  # What the stored chunks hold, uncompressed.
+    field_shards: int = 0  # How many a conversion makes, if it keeps fields of view apart.
 
     @property
     def is_counted(self) -> bool:
@@ -57,7 +63,7 @@ class Usage:
 
 
 def survey(store: Store) -> Usage:
-    """This lists every file once, and reads no chunks."""
+    """This lists every file once, and reads no chunks but those of tables of fields."""
     by_path = _usages(store)
     if store.can_list:
         _count_files(store, by_path)
@@ -72,7 +78,17 @@ def survey(store: Store) -> Usage:
             group.nbytes += usage.nbytes
             group.shard_bytes += usage.shard_bytes
             group.cell_bytes += usage.cell_bytes
+    if FIELD_TABLE in map(basename, by_path) and diagnose(by_path[""]):
+        _count_field_shards(store, by_path)
     return by_path[""]
+
+
+def _count_field_shards(store: Store, by_path: dict[str, Usage]) -> None:
+    with muted(), suppress(ShardwiseError):  # What is wrong with a member is shown anyway.
+        dataset = with_fields(open_hierarchy(store))
+        for path, layout in plan_dataset(dataset).items():
+            if path in dataset.fields and path in by_path:
+                by_path[path].field_shards = layout.geometry.shard_count
 
 
 def _usages(store: Store) -> dict[str, Usage]:
@@ -165,14 +181,15 @@ def diagnose(root: Usage) -> list[Problem]:
 def files_when_converted(root: Usage) -> int:
     """At most, if `convert` is given no options."""
     return root.files - sum(
-        len(usage.shards) - _planned_shards(usage.metadata)
+        len(usage.shards) - _planned_shards(usage, usage.metadata)
         for usage in root.walk()
         if usage.metadata
     )
 
 
-def _planned_shards(metadata: ArrayMetadata) -> int:
-    return _shard_count(metadata.geometry.shape, metadata.dtype, metadata.dimension_names)
+def _planned_shards(usage: Usage, metadata: ArrayMetadata) -> int:
+    shape, names = metadata.geometry.shape, metadata.dimension_names
+    return usage.field_shards or _shard_count(shape, metadata.dtype, names)
 
 
 @functools.lru_cache  # A plate repeats a few shapes thousands of times.
@@ -182,7 +199,7 @@ def _shard_count(shape: Shape, dtype: np.dtype[Any], names: Names) -> int:
 
 def _flaws(usage: Usage, metadata: ArrayMetadata) -> Iterator[tuple[str, str]]:
     geometry, chunk_size = metadata.geometry, format_size(metadata.chunk_nbytes)
-    planned, stored = _planned_shards(metadata), len(usage.shards)
+    planned, stored = _planned_shards(usage, metadata), len(usage.shards)
     if stored and stored >= _EXCESS_OF_FILES * planned:
         yield (
             "too many files",
