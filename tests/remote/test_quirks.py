@@ -160,6 +160,16 @@ def test_shards_may_come_as_gzip_or_in_chunks(http_server, path, manner):
         assert_array_equal(sw.open(http_server.url_of(path))[index], VALUES[index])
 
 
+@pytest.mark.parametrize("manner", MANNERS, ids=str)
+def test_certificates_are_not_loaded_for_each_such_reply(http_server, path, manner, monkeypatch):
+    stored(path, VALUES, **LAYOUT)
+    send_as(http_server, "", **manner)
+    array, loads = sw.open(http_server.url_of(path)), []
+    monkeypatch.setattr("ssl.SSLContext.load_default_certs", lambda *_: loads.append(1))
+    assert_array_equal(array[...], VALUES)
+    assert not loads
+
+
 def test_a_range_of_the_gzip_stream_is_not_taken_for_one_of_the_shard(http_server, path):
     stored(path, VALUES, compressors=None, **LAYOUT)
     (path / "c/0/0").write_bytes(gzip.compress((path / "c/0/0").read_bytes()))

@@ -1,6 +1,7 @@
 """Replies of web servers whose size shows only at their end: those sent in chunks, or as gzip."""
 
 import errno
+import functools
 import gzip
 import http.client
 import ssl
@@ -94,12 +95,20 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
         return new
 
 
-def _opener(url: str, options: Mapping[str, Any]) -> urllib.request.OpenerDirector:
+@functools.lru_cache(16)
+def _tls_context(pems: tuple[str | bytes, ...], trusts_all: bool) -> ssl.SSLContext:
+    """Loading the system's certificates takes longer than most requests."""
     context = ssl.create_default_context()
-    for pem in filter(None, map(options.get, ("root_certificate", "proxy_ca_certificate"))):
+    for pem in pems:
         context.load_verify_locations(cadata=pem.decode() if isinstance(pem, bytes) else pem)
-    if str(options.get("allow_invalid_certificates")).lower() == "true":
+    if trusts_all:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
+def _opener(url: str, options: Mapping[str, Any]) -> urllib.request.OpenerDirector:
+    pems = tuple(filter(None, map(options.get, ("root_certificate", "proxy_ca_certificate"))))
+    context = _tls_context(pems, str(options.get("allow_invalid_certificates")).lower() == "true")
     proxies = None  # Those of the environment.
     if proxy := options.get("proxy_url"):
         host, excluded = urllib.request.Request(url).host, {"no": options.get("proxy_excludes", "")}
