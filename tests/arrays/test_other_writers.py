@@ -72,6 +72,22 @@ def test_text_with_a_v2_fill_value_still_opens_in_xarray(tmp_path, path, dtype):
     assert_array_equal(xr.open_zarr(path).v, values)
 
 
+@pytest.mark.filterwarnings("ignore:The data type")
+@pytest.mark.parametrize(("dtype", "mark"), [(">S1", "-"), ("|S8", "none"), ("|S8", "n/a")])
+def test_netcdfs_fill_value_of_text_is_not_taken_for_base_64(tmp_path, path, dtype, mark):
+    """As `ncgen` writes it. `nccopy` leaves the fill value out."""
+    attributes = {"_ARRAY_DIMENSIONS": ["x"], "_FillValue": mark}
+    group = zarr.create_group(source := tmp_path / "a", zarr_format=2)
+    group.create_array("v", shape=(2,), dtype=dtype, attributes=attributes)
+    document = source / "v/.zarray"
+    fields = {"dtype": dtype, "fill_value": mark}
+    document.write_text(json.dumps(json.loads(document.read_text()) | fields))
+    sw.convert(source, path)
+    raw = {"decode_cf": False}
+    for ds in (xr.open_dataset(source, engine="shardwise", **raw), xr.open_zarr(path, **raw)):
+        assert ds.v.values.tolist() == [mark.encode()] * 2
+
+
 @newer_zarr
 def test_bytes_are_written_under_their_registered_name(path):
     values = np.array([b"a", b"", b"\0\xff"], object)

@@ -46,6 +46,15 @@ def respelled_v2_type(name: Any) -> Any:
     return f"|{name[1:]}" if has_no_order else name
 
 
+def respelled_v2_fill(document: dict[str, Any]) -> dict[str, str]:
+    """The field in base 64, where netCDF-C has written text plainly, as its attribute shows."""
+    fill, attributes = document.get("fill_value"), document.get("attributes")
+    is_plain = isinstance(attributes, dict) and attributes.get("_FillValue") == fill
+    if is_plain and isinstance(fill, str) and str(document.get("dtype"))[1:2] == "S":
+        return {"fill_value": base64.b64encode(fill.encode()).decode()}
+    return {}
+
+
 def for_zarr_python(name: Any, fill: Any) -> tuple[Any, Any]:
     """A v3 type and its fill value, with registered forms respelled as zarr-python 3.1 has them."""
     if isinstance(name, dict) and name.get("name") == "struct":

@@ -22,7 +22,7 @@ from shardwise.format.codecs import (
 )
 from shardwise.format.compressors import CRC32C, LITTLE_ENDIAN, Compressors, chunk_codecs
 from shardwise.format.documents import V2_ARRAY_KEY, V3_KEY, Document, named, to_json
-from shardwise.format.dtypes import dump_type, has_fixed_size, parse_type
+from shardwise.format.dtypes import dump_type, has_fixed_size, parse_type, respelled_v2_fill
 from shardwise.format.geometry import Geometry, Shape, ravel, unravel
 from shardwise.format.shard_index import IndexFormat
 
@@ -127,8 +127,9 @@ def _parse(document: Document) -> ArrayMetadata:
     """Arrays that differ only in attributes, as a plate's thousands do, share all the rest."""
     attributes = document.get("attributes")
     names = attributes.get("_ARRAY_DIMENSIONS") if isinstance(attributes, dict) else None
-    bare = _parse_text(json.dumps(document | {"attributes": {"_ARRAY_DIMENSIONS": names}}))
-    own = bare.document | {"attributes": attributes}
+    fields = respelled_v2_fill(document) | {"attributes": {"_ARRAY_DIMENSIONS": names}}
+    bare = _parse_text(json.dumps(document | fields))
+    own = bare.document | {name: document.get(name) for name in fields}
     if "attributes" not in document:
         del own["attributes"]
     return replace(bare, document=own)

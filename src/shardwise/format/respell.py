@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardwise.format.documents import Document
-from shardwise.format.dtypes import dump_type, for_zarr_python, respelled_v2_type
+from shardwise.format.dtypes import dump_type, for_zarr_python, respelled_v2_fill, respelled_v2_type
 from shardwise.format.metadata import ArrayMetadata
 
 
@@ -12,7 +12,8 @@ def respelled_document(metadata: ArrayMetadata) -> Document:
     if metadata.zarr_format == 2:
         filters, dtype = list(metadata.codecs), respelled_v2_type(document["dtype"])
         compressor = filters.pop() if document.get("compressor") else None
-        return document | {"dtype": dtype, "filters": filters or None, "compressor": compressor}
+        fields = {"dtype": dtype, "filters": filters or None, "compressor": compressor}
+        return document | respelled_v2_fill(document) | fields
     data_type, fill = for_zarr_python(document["data_type"], document["fill_value"])
     if fill is None:  # GDAL's, for an array without nodata.
         fill = dump_type(metadata.dtype, metadata.fill[()])[1]
