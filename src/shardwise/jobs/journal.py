@@ -187,7 +187,9 @@ class Journal:
         if self._is_lease and self._is_stored:
             self._own_version()
         if self._owns and isinstance(self.store, LocalStore):  # No one else writes it.
-            self.store.remove(self.key + LOCK_SUFFIX, self.key)
+            if not self._is_stored:  # A save takes over what a killed one left.
+                self.store.remove(self.key + LOCK_SUFFIX)
+            self.store.remove(self.key)
             self.store.sync()
         else:
             self.store.put(self.key, None)
@@ -226,11 +228,14 @@ class Journal:
         raise self._lost
 
     def _keep_saving(self, taken: float) -> None:
-        """Save soon after each change, spending at most a twentieth of the time on it."""
+        """Save soon after each change, spending at most a twentieth of the time on it.
+
+        The pause comes after the change, so that the job's end need not wait for a save.
+        """
         renewal = holders.RENEW_SECONDS if self._is_lease else None
-        while not self._lost and not self._ending.wait(min(20 * taken, renewal or math.inf)):
+        while not self._lost and not self._ending.is_set():
             (self._ending if self._settings is None else self.log.changed).wait(renewal)
-            if self._ending.is_set():
+            if self._ending.wait(min(20 * taken, renewal or math.inf)):
                 return
             self.log.changed.clear()
             start = time.monotonic()

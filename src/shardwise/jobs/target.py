@@ -53,8 +53,7 @@ class Target:
     ) -> None:
         self.store, self._job, self._rivals = store, job, rivals
         self.work = store  # Where the nodes are built.
-        is_movable = can_move(store) and not f"{os.path.realpath('.')}/".startswith(f"{store}/")
-        self._beside = folder_beside(store) if is_movable else None
+        self._beside = folder_beside(store) if isinstance(store, LocalStore) else None
         for place in filter(None, (store, self._beside)):
             check_apart(place, reads := list(reads))
         store.check_takes_jobs()
@@ -88,13 +87,18 @@ class Target:
             return
         elif not job.overwrite and (self._is_occupied or is_midway):
             raise self._taken(was_begun or is_midway)
-        elif self._beside and (self._is_whole or is_midway):
+        elif self._beside and (self._is_whole or is_midway) and self._can_swap():
             self.work = self._beside
         if self.work is beside and self._is_whole and not job.overwrite:
             raise self._taken(False)
 
     def _left_beside(self) -> Store | None:
-        return self._beside if self._beside and os.path.isdir(str(self._beside)) else None
+        is_there = self._beside and os.path.isdir(str(self._beside))
+        return self._beside if is_there and self._can_swap() else None
+
+    def _can_swap(self) -> bool:
+        is_current = f"{os.path.realpath('.')}/".startswith(f"{self.store}/")
+        return not is_current and can_move(self.store)
 
     def _taken(self, was_begun: bool) -> ExistsError:
         if was_begun:
