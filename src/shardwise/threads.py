@@ -91,6 +91,15 @@ def map_all(function: Callable[[T], R], items: Sequence[T], workers: int) -> lis
     return [results[number] for number in range(len(items))]
 
 
+def meanwhile(function: Callable[[], R]) -> Callable[[], R]:
+    """Begin a call that changes nothing in another thread. Returns what waits for its result."""
+    try:
+        future = _pool().submit(function)
+    except RuntimeError:  # No new threads, as at exit.
+        return function
+    return lambda: function() if future.cancel() else future.result()
+
+
 def prefetched(
     function: Callable[[T], R], items: Iterable[T], ahead: int
 ) -> Generator[R, None, None]:

@@ -6,6 +6,7 @@ import shutil
 import signal
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -16,6 +17,7 @@ from support.file_server import before_each_read, on_file_server, serve
 
 import shardwise as sw
 from shardwise.array import stored_of
+from shardwise.copying import raw_chunks
 
 VALUES = np.arange(1, 1 + 128 * 128, dtype="u2").reshape(128, 128)
 LAYOUT = {"chunks": (4, 4), "shards": (8, 8)}
@@ -88,6 +90,19 @@ def test_no_job_takes_a_round_trip_for_each_file(path):
         assert server.round_trips < 120 + server.calls / 4, name
     for copy in "123":
         assert_array_equal(sw.open(path / copy)[...], VALUES)
+
+
+@on_file_server
+def test_a_repack_into_one_shard_has_the_whole_budget_for_its_batches(path):
+    values = np.arange(1 << 20, dtype="u4").reshape(64, -1)
+    store(path / "files", values, chunks=(1, 1 << 14), shards=None)
+    serve(path)
+    with mock.patch.object(raw_chunks, "read_stored", wraps=raw_chunks.read_stored) as reading:
+        copy = sw.convert(
+            path / "files", path / "one", chunks="keep", shards=values.shape, memory="10MB"
+        )
+    assert reading.call_count == 3
+    assert_array_equal(copy[...], values)
 
 
 @on_file_server

@@ -5,12 +5,13 @@ import itertools
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from shardwise.copying.any_array import stored_behind
+from shardwise.copying.block_size import choose_block
 from shardwise.copying.dataset import Cells
 from shardwise.copying.raw_chunks import repack_shard
 from shardwise.copying.sparse import Occupancy
@@ -60,6 +61,11 @@ class Pass:
         if self.occupancy:
             return self.occupancy.tasks(shape, self.task)
         return range(math.prod(grid_shape(shape, self.task)))
+
+    def among(self, workers: int, memory: int) -> "Pass":
+        """Fewer workers than were planned for keep as many requests in flight by larger batches."""
+        block = self.copies_bytes and choose_block(self.hop.copy, memory, workers)
+        return replace(self, hop=self.hop._replace(block=block)) if block else self
 
     def write(self, number: int, log: ShardLog) -> None:
         shards = self.target.geometry.shards_touched(box := self.box(number))

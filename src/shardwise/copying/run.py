@@ -45,8 +45,11 @@ def run_fills(fills: Mapping[str, Fill], job: Job, journal: Journal, label: str 
 
 
 def _run(passes: Sequence[Pass], workers: int, job: Job, journal: Journal, label: str) -> None:
-    if tasks := PassTasks(passes):
-        job.run(journal, tasks, len(tasks), min(workers, len(tasks)), label)
+    if not (count := len(tasks := PassTasks(passes))):
+        return
+    if count < workers:
+        tasks = PassTasks([each.among(count, job.memory) for each in passes])
+    job.run(journal, tasks, count, min(workers, count), label)
 
 
 def _note_whole(fills: Mapping[str, Fill], journal: Journal) -> None:

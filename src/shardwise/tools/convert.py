@@ -32,6 +32,7 @@ from shardwise.stores.base import Access, Store
 from shardwise.stores.local.store import LocalStore
 from shardwise.streams.append_steps import DatasetAppend, plan_growth
 from shardwise.text import Size, parse_size
+from shardwise.threads import meanwhile
 from shardwise.tools.pack import ArchiveTarget, is_archive_name
 
 
@@ -97,11 +98,16 @@ def convert(
         from shardwise.sources.xarray.encoding import with_times_in_seconds
 
         source = with_times_in_seconds(source, append_dim)
+    access = Access(True, fsync, locking)
+    # On a file server, finding the target and opening the source each take a chain of calls.
+    found = meanwhile(
+        lambda: target if is_archive_name(target) else open_store(target, access, storage_options)
+    )
     plan = plan_conversion(
         with_pyramid(open_dataset(source), levels, coarsen),
-        target,
+        found(),
         job,
-        Access(True, fsync, locking),
+        access,
         storage_options,
         compressors,
         append_dim,

@@ -3,7 +3,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { SW_INTERRUPTED = -1, SW_MAX_WAITING = 128 };
+enum { SW_INTERRUPTED = -1, SW_MAX_WAITING = 256 };
 
 typedef int (*sw_task)(void *context, int64_t index);
 typedef int (*sw_poll)(void);

@@ -48,7 +48,7 @@ static int file_allowance(void) {
 
 static bool serves_alone(const window *window, const sw_shard *shard) {
     if (!window->reading.waits) return chunks_of(shard) <= window->alone_chunks;
-    int64_t most = window->count < SW_MAX_WAITING / 4 ? 1 : 2;
+    int64_t most = window->count < SW_MAX_WAITING / 8 ? 1 : 2;
     return sw_count_requests(&window->reading, shard->chunks) <= most;
 }
 
