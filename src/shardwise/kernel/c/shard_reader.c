@@ -13,6 +13,7 @@
 enum {
     MAX_OPEN = 256,            /* Shards that stay open for their requests, in the whole process. */
     FEW_SHARDS = 4,            /* So many may stay open without asking. */
+    MAX_IN_FLIGHT = 128,       /* More threads cost more to wake than they save. */
     MAX_WINDOW = 4096,         /* With those of one chunk, which never stay open. */
     ALONE_BYTES = 4 << 20,     /* The most that a shard's own task decodes. */
     WAITING_BYTES = 96 << 20,  /* For the buffers of all requests in flight. */
@@ -48,7 +49,7 @@ static int file_allowance(void) {
 
 static bool serves_alone(const window *window, const sw_shard *shard) {
     if (!window->reading.waits) return chunks_of(shard) <= window->alone_chunks;
-    int64_t most = window->count < SW_MAX_WAITING / 8 ? 1 : 2;
+    int64_t most = window->count < MAX_IN_FLIGHT / 4 ? 1 : 2;
     return sw_count_requests(&window->reading, shard->chunks) <= most;
 }
 
@@ -100,8 +101,8 @@ static int choose_window(window *window, int64_t left) {
     int64_t index_bytes = window->files->index->nbytes; /* Without one, nothing is merged. */
     int64_t merged = index_bytes ? SW_SERVER_LIMIT : 0;
     int64_t in_flight = sw_max(merged + 2 * window->reading.plan->codec->nbytes + 1, index_bytes);
-    window->reading.width = sw_min(left <= FEW_SHARDS ? SW_MAX_WAITING : allowance,
-                                   sw_max(sw_threads(), WAITING_BYTES / in_flight));
+    int width = left <= FEW_SHARDS ? MAX_IN_FLIGHT : sw_min(allowance, MAX_IN_FLIGHT);
+    window->reading.width = sw_min(width, sw_max(sw_threads(), WAITING_BYTES / in_flight));
     int64_t taken = left <= FEW_SHARDS ? 0 : sw_max(0, reserved_files);
     window->may_stay_open = sw_max(1, allowance - taken);
     int64_t most = window->frugal ? 1 : sw_min(left, MAX_WINDOW), large = 0;
