@@ -34,9 +34,9 @@ from shardwise.text import first_of
 def is_plain(source: str | os.PathLike[str]) -> bool:
     """Whether a local path means something other than Zarr."""
     path = Path(source).expanduser()
+    if _is_zarr(path):
+        return False
     if path.is_dir():
-        if _is_zarr(path):
-            return False
         files = (path / name for name in _names(path))
         return any(_is_records(f.name) or format_of(f) for f in files) or bool(_file_below(path))
     if path.exists():

@@ -8,7 +8,7 @@
 
 #include "latency.h"
 
-enum { MAX_LANES = 64, IDLE_SECONDS = 1, STACK_BYTES = 1 << 20 };
+enum { MAX_LANES = 64, IDLE_SECONDS = 3, STACK_BYTES = 1 << 20 };
 
 /* Waking a sleeping thread costs about as much as decoding a small crop, so threads stay awake
  * for this long: time enough for a loop in Python to ask for its next crop. */

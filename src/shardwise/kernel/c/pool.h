@@ -19,7 +19,7 @@ int sw_threads(void);
 int sw_parallel(sw_task task, void *context, int64_t count, bool share, sw_poll poll);
 
 /* The same for tasks that mostly wait, whatever the number of cores. A thread joins in while fewer
- * than `width` are at such work in the whole process, and ends after a second without any. */
+ * than `width` are at such work in the whole process, and ends after three seconds without any. */
 int sw_parallel_waiting(sw_task task, void *context, int64_t count, int width, sw_poll poll);
 
 /* A waiting task computes only between these calls, which admit one task for each core. */
