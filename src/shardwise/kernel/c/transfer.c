@@ -8,7 +8,7 @@
 #include "scratch.h"
 #include "status.h"
 
-enum { PLAIN_BLOCK_BYTES = 16 << 10, LARGE_WRITE_BYTES = 1 << 20 };
+enum { PLAIN_BLOCK_BYTES = 16 << 10 };
 
 static sw_need need_of(const sw_plan *plan, const sw_chunk *chunk) {
     return (sw_need){&plan->pieces, chunk->first, chunk->last};
@@ -187,27 +187,10 @@ static int write_group(void *context, int64_t number) {
     return SW_OK;
 }
 
-/* A system takes larger and cheaper pages for one large write, which outweighs this copy. */
-static void close_gaps(const writing *writing, int64_t count) {
-    sw_segment *run = NULL;
-    for (int64_t n = 0; n < count; n++) {
-        sw_segment *next = &writing->segments[n];
-        bool in_arena = next->start == writing->arena + n * writing->group * writing->bound;
-        if (!run || !in_arena || next->length >= LARGE_WRITE_BYTES) {
-            run = in_arena ? next : NULL;
-            continue;
-        }
-        memmove((uint8_t *)run->start + run->length, next->start, next->length);
-        run->length += next->length, next->length = 0;
-    }
-}
-
 int sw_write(const sw_plan *plan, int64_t first, int64_t last, int64_t group, uint8_t *arena,
              sw_segment *segments, int64_t *lengths, sw_poll poll, int64_t *failed) {
     writing writing = {plan, first, last, group, sw_encoded_bound(plan->codec), lengths, arena,
                        segments, 0};
-    int64_t count = sw_ceil_div(last - first, group);
-    int result = sw_parallel(write_group, &writing, count, true, poll);
-    if (!result) close_gaps(&writing, count);
+    int result = sw_parallel(write_group, &writing, sw_ceil_div(last - first, group), true, poll);
     return sw_report(result, writing.failure, failed);
 }

@@ -71,7 +71,6 @@ typedef struct {
 
 /* Encode chunks `first` to `last`: their stored cells, overlaid with the array's. Each `group` of
  * them becomes one segment, in `arena` (which has sw_encoded_bound bytes for each chunk) or in
- * the array itself. A small one may join the one before, and is then empty.
- * `lengths` gets 0 for a chunk that is all fill value. */
+ * the array itself. `lengths` gets 0 for a chunk that is all fill value. */
 int sw_write(const sw_plan *plan, int64_t first, int64_t last, int64_t group, uint8_t *arena,
              sw_segment *segments, int64_t *lengths, sw_poll poll, int64_t *failed);
