@@ -3,6 +3,7 @@
 import json
 import mmap
 import shutil
+import threading
 import time
 
 import numpy as np
@@ -169,7 +170,8 @@ def test_nothing_is_deleted_for_a_shard_that_may_be_wrong(fault, path, monkeypat
         if fault == "does not read back":
             (path / "c/0/0").unlink(missing_ok=True)
         else:
-            shutil.move(shutil.copy(path / "0.0", path / "new"), path / "0.0")
+            copy = path.with_name(f"copy of {threading.get_ident()}")  # Tasks run side by side.
+            shutil.move(shutil.copy(path / "0.0", copy), path / "0.0")
 
     with monkeypatch.context() as patch, one_task_a_wave():
         patch.setattr(Pass, "write_shards", write_badly)
