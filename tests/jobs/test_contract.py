@@ -158,7 +158,9 @@ def test_6_resume_needs_the_same_source_and_settings(job, scene, monkeypatch):
 @pytest.mark.parametrize("name", [name for name, job in JOBS.items() if "memory" in job.takes])
 def test_8_it_stays_within_its_memory(name, tmp_path, sized):
     """The source is larger than the allowance, of which the imports have taken their share."""
-    job, side, allowance = JOBS[name], sized(8192, 16384), sized(110e6, 200e6)
+    job, side, allowance = JOBS[name], sized(6144, 16384), sized(60e6, 200e6)
+    if name == "segment to labels":  # With its levels it takes about 70 MB at the small size.
+        side, allowance = sized(8192, 16384), sized(110e6, 200e6)
     job.prepare(small := Scene(str(tmp_path / "small")).create())
     job.run(small)  # This imports all that the job needs, whichever tests ran before.
     scene = Scene(str(tmp_path), layout={"chunks": (128, 512), "shards": (256, 2048)})
