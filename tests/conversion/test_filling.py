@@ -54,10 +54,10 @@ def fill(path, cells, chunks, shards, memory, **settings):
 def test_any_layout_from_any_other(data):
     shape, chunks, shards = data.draw(layouts(max_rank=3, max_side=13))
     _, new_chunks, new_shards = data.draw(layouts(min_rank=len(shape), max_rank=len(shape)))
-    if data.draw(st.booleans(), "same chunks"):
+    if data.draw(st.booleans(), label="same chunks"):
         new_chunks, new_shards = chunks, new_shards and tuple(2 * n for n in chunks)
     values = counting(shape)
-    if data.draw(st.booleans(), "sparse"):
+    if data.draw(st.booleans(), label="sparse"):
         values = np.where(np.random.default_rng(0).random(shape) < 0.03, values, 0)
     with scratch() as source, scratch() as target:
         cells = stored(source, values, chunks=chunks, shards=shards)

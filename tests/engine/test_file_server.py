@@ -101,7 +101,8 @@ def test_a_repack_into_one_shard_has_the_whole_budget_for_its_batches(path):
         copy = sw.convert(
             path / "files", path / "one", chunks="keep", shards=values.shape, memory="10MB"
         )
-    assert reading.call_count == 3
+    lead, *batches = sorted(len(call.args[1]) for call in reading.call_args_list)
+    assert (lead, len(batches)) == (1, 3)
     assert_array_equal(copy[...], values)
 
 

@@ -66,8 +66,11 @@ class DatasetCopy:
     fills: dict[str, Fill]
     layouts: dict[str, Layout]
 
-    def write(self, label: str = "") -> None:
-        """Claim the target, fill it and publish it. With a `label`, a bar shows the progress."""
+    def write(self, label: str = "") -> Document:
+        """Claim the target, fill it, and return the root's document, which is then published.
+
+        With a `label`, a bar shows the progress.
+        """
         if self.job.resume and not (self.dataset.places or self.dataset.fingerprint):
             warnings.warn(
                 f"Nothing tells whether the source has changed since {self.target} was begun. "
@@ -79,7 +82,8 @@ class DatasetCopy:
             if self.target.work.is_session:
                 self.target.publish(self.documents())
             self._fill(journal, label)
-            self.target.publish(self.documents())
+            self.target.publish(documents := self.documents())
+        return documents[""]
 
     def _fill(self, journal: Journal, label: str) -> None:
         run_cascades(self.fills, self.job, journal, label)

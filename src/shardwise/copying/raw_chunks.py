@@ -44,6 +44,8 @@ def repack_shard(
     def produce(_: Shard | None) -> Iterator[Encoded]:
         ahead = 2 if source.store.concurrency > 1 else 0  # Requests stay in flight meanwhile.
         keys = _batches(occupancy, geometry.shard_box(number), ceil_div(batch_bytes, 1 + ahead))
+        if ahead and keys:  # With the first chunk, the shard's folder and file can be made.
+            keys[:1] = filter(len, np.split(keys[0], [1]))
         for batch in prefetched(read_batch, keys, ahead) if ahead else map(read_batch, keys):
             coords = source.geometry.chunk_coords(batch.keys)
             slots = coords % geometry.chunks_per_shard @ geometry.slot_keys
@@ -65,7 +67,7 @@ def _check(source: StoredArray, batch: StoredChunks) -> None:
             read(source, box_request(geometry.chunk_box(coords)))
 
 
-def _batches(occupancy: Occupancy, box: Box, batch_bytes: int) -> Iterator[Indices]:
+def _batches(occupancy: Occupancy, box: Box, batch_bytes: int) -> list[Indices]:
     """The keys of the source's chunks under `box`, in the order in which they are stored."""
     source, geometry = occupancy.source, occupancy.source.geometry
     if source.metadata.index is None:
@@ -79,7 +81,7 @@ def _batches(occupancy: Occupancy, box: Box, batch_bytes: int) -> Iterator[Indic
             found.append(np.stack([number * geometry.slots + slots, shard.index[slots, 1]]))
         keys, sizes = np.concatenate(found, axis=1)
     borders = np.flatnonzero(np.diff((sizes.cumsum() - sizes) // batch_bytes)) + 1
-    return filter(len, np.split(keys, borders))
+    return list(filter(len, np.split(keys, borders)))
 
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"

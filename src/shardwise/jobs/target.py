@@ -76,6 +76,7 @@ class Target:
 
     def _choose_work(self) -> None:
         store, job, beside = self.store, self._job, self._left_beside()
+        self._has_leftover = beside is not None
         if self._is_occupied or beside:
             for place in filter(None, (store, beside)):
                 check_idle(place)
@@ -153,7 +154,7 @@ class Target:
         if is_used:
             _empty(journal)
             journal.start(settings, sources)
-        if in_place and (beside := self._left_beside()):
+        if in_place and self._has_leftover and (beside := self._left_beside()):
             clear_node(beside)
             _remove_if_empty(beside)
 

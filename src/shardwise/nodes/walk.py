@@ -40,7 +40,7 @@ from shardwise.stores.base import Store, clean_path
 from shardwise.stores.strays import REPLACEMENT_SUFFIX, is_stray
 from shardwise.threads import map_all
 
-CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
+CHUNK_NAME = re.compile(r"(?:c|\d++)(?:\.\d++)*+")
 
 
 class Node(NamedTuple):
@@ -208,7 +208,7 @@ def _look_into(
         yield Fault(path, Flaw.UNFINISHED, None if document else unfinished_error(store))
         if not document:
             return
-    names = sorted(name for name in names if name not in (*METADATA_KEYS, JOURNAL_KEY))
+    names = sorted(set(names) - {*METADATA_KEYS, JOURNAL_KEY})
     if document and place.is_hidden:
         yield Fault(path, Flaw.STRAY_NAME)
         return
@@ -234,11 +234,12 @@ def _look_into(
 def _look_into_array(
     path: str, store: Store, document: Document, names: list[str]
 ) -> Iterator[Found]:
-    if separator := _unsaid_separator(store, document, names):
+    others = list(itertools.filterfalse(CHUNK_NAME.fullmatch, names))
+    if separator := _unsaid_separator(store, document, set(names).difference(others)):
         yield Fault(path, Flaw.SEPARATOR)
         document = document | {"dimension_separator": separator}
     yield Node(path, store, document)
-    for name in itertools.filterfalse(CHUNK_NAME.fullmatch, names):
+    for name in others:
         if is_stray(name) or store.stat(name):
             yield LooseFile(join(path, name), store, name)
         else:
@@ -246,14 +247,14 @@ def _look_into_array(
             yield from (LooseFile(join(path, key), store, key) for key in keys)
 
 
-def _unsaid_separator(store: Store, array: Document, names: list[str]) -> str | None:
+def _unsaid_separator(store: Store, array: Document, chunk_names: set[str]) -> str | None:
     """Old nested stores did not record their separator, and would read as all fill."""
     shape, said = array.get("shape"), array.get("dimension_separator")
     if array["zarr_format"] != 2 or not isinstance(shape, list) or len(shape) < 2:
         return None
     if not store.can_list:
         return "/" if not said and store.stat("/".join("0" * len(shape))) else None
-    used = {"." if "." in name else "/" for name in filter(CHUNK_NAME.fullmatch, names)}
+    used = {"." if "." in name else "/" for name in chunk_names}
     return used.pop() if len(used) == 1 and (said or ".") not in used else None
 
 

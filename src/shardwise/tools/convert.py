@@ -13,8 +13,9 @@ from shardwise.copying.lazy_reads import check_unread
 from shardwise.errors import ArgumentError
 from shardwise.format.axes import PerAxis
 from shardwise.format.compressors import Compressors
+from shardwise.format.documents import to_json
 from shardwise.format.ome import has_keys
-from shardwise.group import Group
+from shardwise.group import Group, as_node
 from shardwise.hierarchy.version_above import in_version_above
 from shardwise.jobs.runner import Job
 from shardwise.jobs.session_target import copy_target
@@ -114,14 +115,12 @@ def convert(
         max_files=max_files,
         **layout,
     )
-    plan.write("Converting")
-    place = (
-        plan.target.store
-        if isinstance(plan, DatasetCopy) and isinstance(plan.target, Target)
-        else None
-    )
-    if isinstance(place, LocalStore):  # Finding it again would cost a file server's round trips.
-        target = LocalStore(place.root, Access(), place, is_real=True)
+    if isinstance(plan, DatasetCopy) and isinstance(plan.target, Target):
+        document, place = plan.write("Converting"), plan.target.store
+        if isinstance(place, LocalStore):  # Opening it would cost a file server's round trips.
+            return as_node(LocalStore(place.root, Access(), place, is_real=True), to_json(document))
+    else:
+        plan.write("Converting")
     return opening.open(target, storage_options=storage_options)
 
 

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 def transaction(store: "LocalStore", key: str, alone: bool) -> AbstractContextManager[Commit]:
     """A lock needs a folder. One below the root is made only once there is something to store."""
-    has_folder = alone or os.path.isdir(os.path.dirname(f"{store.root}/{key}"))
+    is_known = alone or (store.was_there and "/" not in key)
+    has_folder = is_known or os.path.isdir(os.path.dirname(f"{store.root}/{key}"))
     if "/" in key and not has_folder:
         return nullcontext(functools.partial(_commit_first, store, key))
     return _locked(store, key, has_folder, alone)
@@ -44,10 +45,13 @@ def _locked(
     path = f"{store.root}/{key}"
     with ExitStack() as stack:
         with store.reporting("write", key):
-            if not has_folder:
-                store.check_reachable()
-                store.make_folder(os.path.dirname(path))
-            fd, scratch = stack.enter_context(_scratch_file(store, path, alone))
+            try:
+                if not has_folder:
+                    store.make_folder(os.path.dirname(path))
+                fd, scratch = stack.enter_context(_scratch_file(store, path, alone))
+            except (FileNotFoundError, NotADirectoryError):
+                store.check_reachable()  # This names the cause.
+                raise
         unless_renamed = stack.enter_context(ExitStack())
         unless_renamed.callback(_discard, fd, scratch)
 
