@@ -41,7 +41,7 @@ def run(folder):
 
 
 def plain_zstd(values):
-    """Naming a block size, here the one that the kernel would take, turns its choices off."""
+    """Naming a block size, here the one that the kernel aims for, turns its choices off."""
     blocksize = 16384 * max(2, values.itemsize)
     return [{"name": "blosc", "configuration": {"clevel": 1, "blocksize": blocksize}}, "crc32c"]
 

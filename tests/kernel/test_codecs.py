@@ -59,6 +59,17 @@ def test_choosing_by_content_costs_little_space(tmp_path, name, chunk):
     assert stored_bytes(tmp_path / "chosen") <= 1.02 * stored_bytes(tmp_path / "plain") + 200
 
 
+@pytest.mark.parametrize("dtype", ["u2", "f4", "f8"])
+@pytest.mark.parametrize("chunk", [(270, 320), (150, 150), (100, 500), (512, 512)])
+def test_a_chunk_of_any_round_size_has_no_short_last_block(path, chunk, dtype):
+    values = np.resize(CONTENTS["camera"], chunk).astype(dtype)
+    stored(path, values, chunks=chunk, shards=None)
+    nbytes, block = np.frombuffer((path / "c/0/0").read_bytes()[4:12], "<u4")
+    assert nbytes % block == 0
+    assert 8192 <= block / values.itemsize <= 24576
+    assert_everyone_reads(path, values)
+
+
 def test_bytes_without_matches_shrink_more_than_at_level_one(tmp_path):
     for folder, codecs in {"chosen": "auto", "plain": blosc(clevel=1, blocksize=32768)}.items():
         stored(tmp_path / folder, CONTENTS["dark bytes"], chunks=(SIZE,), compressors=codecs)

@@ -142,6 +142,16 @@ int sw_blosc_decode(const uint8_t *bytes, int64_t length, sw_need need, uint8_t 
     return sw_parallel(decode_block, &frame, frame.block_count, size >= SHARED_FRAME_BYTES, NULL);
 }
 
+/* A shorter last block is not split into byte planes, so it is larger and slower to code. This
+ * looks for a length of about `wanted`, and at least half of that, which leaves none. */
+static int64_t even_block(int64_t size, int64_t typesize, int64_t wanted) {
+    enum { TRIES = 4 };
+    int64_t nearest = sw_max(1, (size + wanted / 2) / wanted);
+    for (int64_t count = nearest; count < nearest + TRIES && 2 * size / count >= wanted; count++)
+        if (size % (count * typesize) == 0) return size / count;
+    return wanted;
+}
+
 static frame new_frame(const sw_codec *codec, int64_t size) {
     frame frame = {.size = size, .method = codec->method, .level = codec->level};
     frame.typesize = codec->typesize > 255 ? 1 : codec->typesize;
@@ -162,6 +172,7 @@ static frame new_frame(const sw_codec *codec, int64_t size) {
     int64_t stream = STREAM_BYTES << sw_max(0, codec->level - 5);
     int64_t chosen = stream * sw_min(sw_max(frame.typesize, 2), MAX_SPLITS);
     if (codec->blocksize) chosen = sw_max(MIN_STREAM, codec->blocksize);
+    else if (shuffles_bytes(&frame)) chosen = even_block(size, frame.typesize, chosen);
     frame.blocksize = sw_min(size, chosen);
     if (frame.blocksize > frame.typesize) frame.blocksize -= frame.blocksize % frame.typesize;
     frame.block_count = sw_ceil_div(size, frame.blocksize);
