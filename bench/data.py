@@ -91,14 +91,19 @@ def repeated(path, layout, copies=1):
     Returns the pixels of one.
     """
     shard, array = pixels(layout.shards, layout.dtype), create(path, layout)
-    grid = tuple(np.floor_divide(layout.shape, layout.shards).tolist())
-    first_row = np.tile(shard, copies := min(copies, grid[-1]))
+    first_row = np.tile(shard, copies := min(copies, layout.shape[-1] // layout.shards[-1]))
     array[tuple(map(slice, first_row.shape))].write(first_row).result()
+    link_shards(path, layout, copies)
+    return shard
+
+
+def link_shards(path, layout, copies=1):
+    """Make each absent shard a hard link to one of the first few."""
+    grid = tuple(np.floor_divide(layout.shape, layout.shards).tolist())
     for coords in np.ndindex(grid):
         if not (file := path.joinpath("c", *map(str, coords))).exists():
             file.parent.mkdir(parents=True, exist_ok=True)
             file.hardlink_to(path.joinpath("c", *"0" * (len(grid) - 1), str(coords[-1] % copies)))
-    return shard
 
 
 def repeated_cells(shard, box):

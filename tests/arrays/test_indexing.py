@@ -74,6 +74,19 @@ def test_oindex_is_outer_indexing(layout, data):
         assert_array_equal(array[...], expected)
 
 
+@pytest.mark.parametrize("dtype", ["<i8", ">i8", "<u8", "<i2", np.longlong])
+def test_index_arrays_may_lie_in_memory_in_any_way(path, dtype):
+    values = np.arange(70).reshape(7, 10)
+    array = sw.create_array(path, data=values, chunks=(2, 3), shards=(4, 6))
+    table = np.random.default_rng(0).integers(7, size=(12, 2)).astype(dtype)
+    records = np.zeros(12, [("flag", "u1"), ("row", dtype)])
+    records["row"] = table[:, 0]
+    for rows in (table[:, 0], table[::-1, 0], records["row"], np.broadcast_to(table[0, 0], 12)):
+        assert_array_equal(array.vindex[rows, table[:, 1]], values[rows, table[:, 1]])
+        assert_array_equal(array.oindex[rows, :], values[rows])
+    assert_array_equal(array[table.T, table.T[::-1]], values[table.T, table.T[::-1]])
+
+
 def test_vindex_puts_the_points_first(path):
     expected = counting((4, 5, 6))
     array = stored(path, expected, chunks=(2, 2, 2), shards=(4, 4, 4))

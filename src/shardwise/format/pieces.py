@@ -5,6 +5,7 @@ byte offsets in the chunk and in the array in memory, each loop's count, and eac
 place in its tables. All of these add up over the factors, so the table is an outer sum.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -90,12 +91,13 @@ def _cut_points(
     array_strides: Sequence[int],
     last_wins: bool,
 ) -> _CutFactor:
-    shape = points.coords[0].shape
-    in_array = np.zeros(shape, np.int64)
-    for dim, places in zip(points.dims, np.ix_(*map(np.arange, shape)), strict=True):
-        in_array += places * array_strides[dim]
-    coords = [np.ascontiguousarray(along, np.int64).ravel() for along in points.coords]
-    keys, in_chunk, in_array = sort_points(points.axes, coords, in_array.ravel())
+    # Only one thread works here, so nothing is copied that need not be.
+    lines = np.ix_(*map(np.arange, points.coords[0].shape))
+    for dim, line in zip(points.dims, lines, strict=True):
+        line *= array_strides[dim]
+    places = functools.reduce(np.add, lines or [np.zeros(1, np.int64)]).ravel()
+    coords = [along.reshape(-1) for along in points.coords]
+    keys, in_chunk, in_array = sort_points(points.axes, coords, places)
     if last_wins:
         last = np.append((keys[1:] != keys[:-1]) | (in_chunk[1:] != in_chunk[:-1]), True)
         keys, in_chunk, in_array = keys[last], in_chunk[last], in_array[last]

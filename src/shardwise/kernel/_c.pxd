@@ -19,6 +19,7 @@ cdef extern from "c/pool.h" nogil:
     ctypedef int (*sw_poll)() noexcept nogil
     ctypedef int (*sw_task)(void *context, int64_t index) noexcept nogil
     void sw_set_threads(int threads)
+    int64_t sw_shareable_ns()
     int sw_parallel(sw_task task, void *context, int64_t count, cbool share, sw_poll poll)
 
 cdef extern from "c/pieces.h" nogil:
@@ -77,7 +78,8 @@ cdef extern from "c/points.h" nogil:
         int64_t count
         int rank
         int axes[SW_MAX_RANK]
-        const int64_t *coords[SW_MAX_RANK]
+        const uint8_t *coords[SW_MAX_RANK]
+        int64_t steps[SW_MAX_RANK]
         const int64_t *places
     int sw_sort_points(const sw_points *, int64_t *keys, int64_t *in_chunk, int64_t *places)
 

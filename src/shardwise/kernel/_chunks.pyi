@@ -34,6 +34,9 @@ def build_index(
     """The index of `count` slots, from the slots and lengths of chunks that follow `start`."""
 
 def set_threads(threads: int) -> None: ...
+def shareable_ns() -> int:
+    """In a pool of one thread: this caller's time in work that more threads would share."""
+
 def set_cache_bytes(nbytes: int) -> None: ...
 def decode_index(layout: IndexFormat | None, data: Buffer, shard_size: int) -> Index:
     """Raises ValueError unless every entry lies within the shard's chunk bytes."""

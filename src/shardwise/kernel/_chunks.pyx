@@ -81,6 +81,10 @@ def set_threads(int threads):
     sw_set_threads(threads)
 
 
+def shareable_ns():
+    return sw_shareable_ns()
+
+
 def set_cache_bytes(int64_t nbytes):
     sw_set_cache_bytes(nbytes)
 

@@ -39,7 +39,8 @@ static int locate(void *context, int64_t part) {
         int64_t key = 0, offset = 0;
         for (int at = 0; at < points->rank; at++) {
             int axis = points->axes[at];
-            uint64_t coord = points->coords[at][n], per_shard = grid->chunks_per_shard[axis];
+            uint64_t coord = sw_load64(points->coords[at] + n * points->steps[at]);
+            uint64_t per_shard = grid->chunks_per_shard[axis];
             if (coord >= (uint64_t)grid->shape[axis]) return EDOM;
             uint64_t chunk = coord / grid->chunks[axis];
             key += chunk / per_shard * grid->shard_keys[axis] + chunk % per_shard * grid->slot_keys[axis];

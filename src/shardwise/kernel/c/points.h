@@ -7,7 +7,8 @@ typedef struct {
     int64_t count;
     int rank; /* Of the axes that the points have coordinates on. */
     int axes[SW_MAX_RANK];
-    const int64_t *coords[SW_MAX_RANK];
+    const uint8_t *coords[SW_MAX_RANK]; /* 64-bit numbers, so many bytes apart: */
+    int64_t steps[SW_MAX_RANK];
     const int64_t *places; /* Each one's offset in the array in memory. */
 } sw_points;
 

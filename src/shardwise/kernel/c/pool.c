@@ -228,9 +228,18 @@ static int run(pool *pool, sw_task task, void *context, int64_t count, int width
     return job.result;
 }
 
+static _Thread_local int64_t shareable_ns;
+
 int sw_parallel(sw_task task, void *context, int64_t count, bool share, sw_poll poll) {
-    return run(&computing, task, context, count, share ? thread_count : 1, poll);
+    if (thread_count > 1 || !share || count <= 1)
+        return run(&computing, task, context, count, share ? thread_count : 1, poll);
+    int64_t origin = sw_now_ns() - shareable_ns; /* A call within a task is not counted twice. */
+    int result = run(&computing, task, context, count, 1, poll);
+    shareable_ns = sw_now_ns() - origin;
+    return result;
 }
+
+int64_t sw_shareable_ns(void) { return shareable_ns; }
 
 int sw_parallel_waiting(sw_task task, void *context, int64_t count, int width, sw_poll poll) {
     return run(&waiting, task, context, count, width < 1 ? 1 : least(width, SW_MAX_WAITING), poll);

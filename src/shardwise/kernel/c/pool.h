@@ -18,8 +18,13 @@ int sw_threads(void);
  * call with SW_INTERRUPTED. If `poll` forks, the call ends with ECHILD in the child. */
 int sw_parallel(sw_task task, void *context, int64_t count, bool share, sw_poll poll);
 
-/* The same for tasks that mostly wait, whatever the number of cores. A thread joins in while fewer
- * than `width` are at such work in the whole process, and ends after three seconds without any. */
+/* In a pool of one thread: how long this caller has spent on work that others could have shared.
+ * The benchmark bounds from this what many cores would gain. */
+int64_t sw_shareable_ns(void);
+
+/* Like sw_parallel, for tasks that mostly wait, whatever the number of cores. A thread joins in
+ * while fewer than `width` are at such work in the whole process, and ends after three seconds
+ * without any. */
 int sw_parallel_waiting(sw_task task, void *context, int64_t count, int width, sw_poll poll);
 
 /* A waiting task computes only between these calls, which admit one task for each core. */

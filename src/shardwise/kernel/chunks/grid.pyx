@@ -168,7 +168,7 @@ cdef class Grid:
         return plan
 
     def sort_points(self, axes, coords, const int64_t[::1] places):
-        cdef const int64_t[::1] along
+        cdef const int64_t[:] along
         cdef sw_points points
         cdef int status
         coords = tuple(coords)
@@ -180,7 +180,8 @@ cdef class Grid:
             along = coords[n]
             if along.shape[0] != points.count:
                 raise ValueError("the points' coordinates differ in number")
-            points.axes[n], points.coords[n] = axes[n], &along[0]
+            points.axes[n], points.coords[n] = axes[n], <const uint8_t *>&along[0]
+            points.steps[n] = along.strides[0]
         cdef int64_t[:, ::1] table = np.empty((3, points.count), np.int64)
         with nogil:
             status = sw_sort_points(&points, &table[0, 0], &table[1, 0], &table[2, 0])
