@@ -12,7 +12,7 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, Literal, Self
 
@@ -22,6 +22,7 @@ from shardwise.errors import ArgumentError, ExistsError, StoreError
 from shardwise.format.documents import Document, to_json
 from shardwise.jobs import holder as holders
 from shardwise.jobs.holder import LIVE_RUNS, Holder, in_use, parse_record
+from shardwise.jobs.json_pieces import PIECE_BYTES, json_pieces
 from shardwise.jobs.shard_log import ShardLog, ShardRanges
 from shardwise.jobs.source import Source
 from shardwise.kernel._files import flush
@@ -32,7 +33,6 @@ from shardwise.stores.local.store import LocalStore
 from shardwise.stores.strays import LOCK_SUFFIX, TEMPORARY_SUFFIX
 
 _VERSION = 2
-_PIECE_BYTES, _MANY_ENTRIES = 256 << 10, 64
 
 # Everything that decides what a job writes, as JSON values, under names that a user would know.
 Settings = Mapping[str, Any]
@@ -149,7 +149,7 @@ class Journal:
             if self._settings is not None:
                 record |= {"settings": self._settings, "shards": self.log.snapshot()}
             checksum = xxhash.xxh3_128()
-            data = _dumped(record, checksum.update)
+            data: Iterable[bytes] = json_pieces(record, checksum.update)
             if not isinstance(self.store, LocalStore):  # A request may be sent again.
                 data = [b"".join(data)]
 
@@ -208,8 +208,8 @@ class Journal:
     def _own_version(self) -> Version:
         if isinstance(self.store, LocalStore) and (file := self.store.open(self.key)):
             checksum = xxhash.xxh3_128()
-            for start in range(0, file.size, _PIECE_BYTES):
-                checksum.update(file.read(start, start + _PIECE_BYTES))
+            for start in range(0, file.size, PIECE_BYTES):
+                checksum.update(file.read(start, start + PIECE_BYTES))
             if checksum.intdigest() == self._checksum:
                 return file.version
         found = self.store.read(self.key)
@@ -282,35 +282,6 @@ def check_idle(store: Store, file: str = "") -> None:
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(to_json(value), sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _dumped(record: Document, note: Callable[[bytes], None]) -> Iterable[bytes]:
-    """The record's JSON in pieces. A plan for 20,000 arrays has 50 MB."""
-    piece = bytearray()
-    for text in _json_texts(record):
-        if len(piece) > _PIECE_BYTES:
-            note(data := bytes(piece))
-            yield data
-            piece.clear()
-        piece += text.encode()
-    note(data := bytes(piece))
-    yield data
-
-
-def _json_texts(value: Any) -> Iterator[str]:
-    if not _is_large(value):
-        yield json.dumps(value)
-        return
-    for n, (key, item) in enumerate([*value.items()]):  # Another thread may add to it.
-        yield f"{', ' if n else '{'}{json.dumps(str(key))}: "
-        yield from _json_texts(item)
-    yield "}"
-
-
-def _is_large(value: Any) -> bool:
-    return type(value) is dict and (
-        len(value) > _MANY_ENTRIES or any(map(_is_large, [*value.values()]))
-    )
 
 
 def _digests(settings: Settings, sources: list[Source]) -> dict[str, str]:

@@ -118,7 +118,8 @@ def convert(
     if isinstance(plan, DatasetCopy) and isinstance(plan.target, Target):
         document, place = plan.write("Converting"), plan.target.store
         if isinstance(place, LocalStore):  # Opening it would cost a file server's round trips.
-            return as_node(LocalStore(place.root, Access(), place, is_real=True), to_json(document))
+            store = LocalStore(place.root, Access(), place, is_real=True)
+            return as_node(store, to_json(document, copies={}))
     else:
         plan.write("Converting")
     return opening.open(target, storage_options=storage_options)
