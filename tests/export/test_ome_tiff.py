@@ -117,3 +117,10 @@ def test_only_a_tiff_is_replaced(path, tmp_path):
         with pytest.raises(FileExistsError, match=message):
             sw.export(array, target, overwrite=overwrite)
     assert target.read_text() == "notes"
+
+
+def test_a_level_by_itself_gets_a_warning_that_names_its_image(path, tmp_path):
+    sw.convert(sw.open_source(values := counting((6, 7)), scale={"y": 2, "x": 2}), path)
+    with pytest.warns(UserWarning, match=f"no pixel sizes .* export .*{Path(path).name}\\.$"):
+        sw.export(f"{path}/0", tmp_path / "a.tif")
+    assert_array_equal(levels_of(tmp_path / "a.tif")[0], values, strict=True)

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import IO, Any, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from shardwise.copying.any_array import stored_behind
 from shardwise.copying.block_size import largest_block
 from shardwise.copying.dataset import Cells, Dataset
-from shardwise.errors import ArgumentError, ExistsError, MetadataError
+from shardwise.errors import ArgumentError, ExistsError, MetadataError, StoreError
 from shardwise.format import ome
 from shardwise.format.geometry import (
     Box,
@@ -27,6 +28,7 @@ from shardwise.jobs.file_target import FileTarget, folder_and_name
 from shardwise.jobs.runner import Job, progress_bar
 from shardwise.jobs.source import Source
 from shardwise.kernel import thread_count
+from shardwise.nodes.documents import find_node
 from shardwise.ome.downsample import Coarsened, Method
 from shardwise.ome.units import Quantity, unit_name
 from shardwise.ome.windows import marks_of
@@ -58,6 +60,7 @@ class TiffTarget(FileTarget):
 
 def write_tiff(dataset: Dataset, target: TiffTarget, job: Job) -> None:
     if "" in dataset.arrays:
+        _warn_of_level(dataset)
         dataset = with_pyramid(dataset, 1, 2)
     path, where = _only_image(dataset), dataset.where
     attributes = dataset.groups[path]
@@ -94,6 +97,19 @@ def write_tiff(dataset: Dataset, target: TiffTarget, job: Job) -> None:
         _write_levels(file, levels, dtype, xml, max(0, job.memory - least) // 2, job.progress)
         for source in sources:
             source.check()
+
+
+def _warn_of_level(dataset: Dataset) -> None:
+    """`image.zarr/0` looks like a plate's `B/03/0`, but only its group knows what it measures."""
+    stored = stored_behind(dataset.arrays[""].cells)
+    with suppress(MetadataError, StoreError):  # What lies above may be none of the user's.
+        above = stored and stored.store.parent()
+        if above and ome.multiscales_of((find_node(above) or {}).get("attributes") or {}):
+            warnings.warn(
+                f"{dataset.where} is one level of an image, and has no pixel sizes or channel "
+                f"names. To keep those, export {above}.",
+                stacklevel=4,
+            )
 
 
 def _only_image(dataset: Dataset) -> str:
