@@ -93,3 +93,32 @@ def test_the_means_of_a_geotiff_skip_its_nodata(tif, out):
     (image,) = converted(tif, out, levels=2)
     assert image["1"][...].tolist() == [[20, -9999]]
     assert image["0"].attrs["_FillValue"] == image["1"].attrs["_FillValue"] == -9999
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {"ome": True, "metadata": {"axes": "CYXS", "Channel": {"Name": ["HE", "PAS"]}}},
+        {"imagej": True, "metadata": {"axes": "CYXS", "Labels": ["HE", "PAS"]}},
+    ],
+    ids=["OME", "ImageJ"],
+)
+def test_channels_in_colour_name_all_their_samples(tif, out, kind):
+    values = counting((2, 5, 6, 3)).astype("u1")
+    tifffile.imwrite(tif, values, photometric="rgb", **kind)
+    (image,) = converted(tif, out)
+    names = channels_of(image)
+    assert names == [f"{stain} {c}" for stain in ("HE", "PAS") for c in ("red", "green", "blue")]
+    assert channels_of(image, "color") == ["FF0000", "00FF00", "0000FF"] * 2
+    assert_array_equal(image["0"][names.index("PAS green")], values[1, ..., 1], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("depths", "step"), [([10, 12.5, 15], {"z": 2.5}), ([7, 7, 7], {}), ([0, 1, 5], {})]
+)
+def test_evenly_spaced_planes_give_the_step_along_z(tif, out, depths, step):
+    planes = {"PositionZ": np.repeat(depths, 2).tolist()}
+    metadata = {"axes": "ZCYX", "Plane": planes}
+    tifffile.imwrite(tif, counting((3, 2, 5, 6)), ome=True, metadata=metadata)
+    (image,) = converted(tif, out)
+    assert steps_of(image) == step

@@ -1,7 +1,4 @@
-"""What the attributes of OME-Zarr groups mean, in versions 0.1 to 0.6.
-
-Only this module and the upgrade of old versions know the keys.
-"""
+"""What the attributes of OME-Zarr groups mean, in versions 0.1 to 0.6."""
 
 import copy
 import math

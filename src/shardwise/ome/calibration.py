@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -81,6 +81,20 @@ def channel_keys(channels: Sequence[Channel], dtype: np.dtype[Any]) -> Document:
         known = {"wavelength_id": channel.wavelength_id} if channel.wavelength_id else {}
         entries.append(entry | known)
     return {"omero": {"channels": entries}} if entries else {}
+
+
+def padded(channels: Sequence[Channel], count: int) -> list[Channel]:
+    """Exactly `count` channels, of which nothing is known past those given."""
+    return [*channels, *[Channel()] * count][:count]
+
+
+def with_samples(channels: Sequence[Channel], samples: Sequence[Channel]) -> list[Channel]:
+    """Each channel once for each value of its pixels, as in "PAS red" and "PAS green"."""
+    return [
+        replace(sample, label=f"{channel.label or number} {sample.label or n}")
+        for number, channel in enumerate(channels)
+        for n, sample in enumerate(samples)
+    ]
 
 
 def usual_color(number: int, count: int) -> str:

@@ -11,7 +11,7 @@ from shardwise.copying.dataset import ArrayNode, Cells, Dataset
 from shardwise.format import ome
 from shardwise.format.cf import with_mark
 from shardwise.format.documents import Document
-from shardwise.ome.calibration import Calibration, Channel, image_keys
+from shardwise.ome.calibration import Calibration, image_keys, padded
 from shardwise.ome.windows import sample_windows
 from shardwise.sources.joined import Arranged, Merged
 
@@ -116,7 +116,7 @@ def with_windows(images: Sequence[SourceImage], sampled: int = 6) -> list[Source
     first = images[0]
     axis = first.axes.index("c") if "c" in first.axes else None
     count = 1 if axis is None else first.levels[0].shape[axis]
-    channels = [*first.calibration.channels, *[Channel()] * count][:count]
+    channels = padded(first.calibration.channels, count)
     if not all(channel.window for channel in channels):
         sample = [image.levels[-1] for image in images[:: -(-len(images) // sampled)]]
         windows = sample_windows(sample, axis, first.missing)

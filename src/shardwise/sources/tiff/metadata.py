@@ -5,6 +5,7 @@ import math
 import re
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -13,7 +14,7 @@ import tifffile
 
 from shardwise.errors import ShardwiseError
 from shardwise.format.documents import Document
-from shardwise.ome.calibration import RGBA, Calibration, Channel
+from shardwise.ome.calibration import RGBA, Calibration, Channel, padded, with_samples
 from shardwise.ome.units import Quantity, unit_name
 from shardwise.sources.acquisition import hex_color
 from shardwise.sources.image import SAMPLES
@@ -32,10 +33,22 @@ _BAND_NAME = re.compile(r'<Item name="DESCRIPTION" sample="(\d+)"[^>]*>([^<]*)<'
 
 def calibration_of(file: Any, series: Any, field: Field, path: str) -> tuple[Calibration, str]:
     """Of one image in a file, with the image's name."""
+    stated, name = _stated(file, series, field, path)
+    lengths = dict(zip(field.axes, field.levels[0].shape, strict=True))
+    if SAMPLES not in lengths:
+        return stated, name
+    colors = RGBA[: lengths[SAMPLES]] if series.keyframe.photometric in _COLORED else ()
+    if "c" not in lengths:
+        return _merged([Calibration(channels=colors), stated]), name
+    if len(stated.channels) > lengths["c"]:  # The file describes each sample as a channel.
+        return stated, name
+    channels = with_samples(padded(stated.channels, lengths["c"]), padded(colors, lengths[SAMPLES]))
+    return replace(stated, channels=channels), name
+
+
+def _stated(file: Any, series: Any, field: Field, path: str) -> tuple[Calibration, str]:
     page, name = series.keyframe, series.name
     stated = []
-    if page.photometric in _COLORED and SAMPLES in field.axes and "c" not in field.axes:
-        stated.append(Calibration(channels=RGBA[: page.samplesperpixel]))
     if series.kind == "ome":  # Its writers put any default into the resolution tags.
         if (image := ome_xml.image_of(file, series, path)) is not None:
             stated.append(ome_xml.ome_calibration(image, path))

@@ -9,6 +9,7 @@ from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
+import numpy as np
 import tifffile
 
 from shardwise.errors import CorruptDataError
@@ -137,6 +138,8 @@ def ome_calibration(image: Element, path: str) -> Calibration:
         firsts = (plane for plane in planes if _plane_index(plane)[1:] == (0, 0))
         times = filter(None, (_quantity(plane.attrib, "DeltaT", "s") for plane in firsts))
         steps |= time_step([time.to("second") or 0 for time in times], path)
+    if "z" not in steps:
+        steps |= _focus_step([plane for plane in planes if _plane_index(plane)[::2] == (0, 0)])
     # The schema's default unit is the stage's own. Writers that name none mean micrometres.
     stated = [(plane.attrib, "Position") for plane in planes[:1]]
     stated += [(label.attrib, "") for label in image.findall("{*}StageLabel")]
@@ -147,6 +150,16 @@ def ome_calibration(image: Element, path: str) -> Calibration:
         if (found := _quantity(attributes, prefix + axis.upper(), "µm"))
     }
     return Calibration(steps, position, list(map(_channel, pixels.findall("{*}Channel"))))
+
+
+def _focus_step(stack: list[Element]) -> dict[str, Quantity]:
+    """The step along z, if the positions of a stack's planes are evenly spaced."""
+    positions = (_quantity(plane.attrib, "PositionZ", "µm") for plane in stack)
+    gaps = np.diff(np.array([at and at.to("micrometer") for at in positions], float))
+    is_whole = [_plane_index(plane)[1] for plane in stack] == list(range(len(stack)))
+    if is_whole and len(gaps) and (abs(gaps - (step := gaps.mean())) < abs(step) / 10).all():
+        return {"z": Quantity(round(abs(float(step)), 9), "micrometer")}
+    return {}
 
 
 def ome_steps(attributes: Mapping[str, Any]) -> dict[str, Quantity]:
