@@ -252,3 +252,18 @@ def test_the_order_of_the_result_is_not_taken_for_the_files_without_a_word(test_
         sw.open_source(source, axes="tczyx")
     with pytest.raises(sw.ShardwiseError, match="and the axes t, z, y, x, c"):
         sw.open_source(source, axes="zyx")
+
+
+def test_samples_are_red_green_and_blue(out):
+    values = counting((6, 7, 3))
+    sw.convert(sw.open_source(values, axes="yxs"), out)
+    image = valid(out)
+    shown = [(c["label"], c["color"]) for c in image.attrs["ome"]["omero"]["channels"]]
+    assert shown == [("red", "FF0000"), ("green", "00FF00"), ("blue", "0000FF")]
+    assert_array_equal(image["0"][...], np.moveaxis(values, -1, 0), strict=True)
+
+
+def test_a_name_that_another_channel_had_gets_a_warning(out):
+    sw.convert(sw.open_source(VALUES, axes="zyxc", channels=["DAPI", "GFP"]), out)
+    with pytest.warns(UserWarning, match="not moved, so 'gfp' now names another channel"):
+        sw.open_source(out, channels=["gfp", "Hoechst"])

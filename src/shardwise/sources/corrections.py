@@ -8,7 +8,7 @@ from typing import Any
 
 from shardwise.errors import ArgumentError
 from shardwise.format.ome import AXIS_ORDER
-from shardwise.ome.calibration import Calibration, Channel
+from shardwise.ome.calibration import RGBA, Calibration, Channel, padded, with_samples
 from shardwise.ome.units import Quantity, parse_step
 from shardwise.sources.image import SAMPLES, SourceImage, in_ome_order, without_single_axes
 
@@ -59,9 +59,9 @@ class Corrections:
                 stacklevel=2,
             )
         renamed = replace(image, axes=self.axes)
-        if channel_count(renamed) == channel_count(image):
-            return renamed
-        return replace(renamed, calibration=replace(image.calibration, channels=()))
+        is_alike = channel_count(renamed) == channel_count(image)
+        channels = (is_alike and image.calibration.channels) or _colors(renamed)
+        return replace(renamed, calibration=replace(image.calibration, channels=channels))
 
     def calibrated(self, stated: Calibration, count: int, where: str) -> Calibration:
         """Of an image with `count` channels."""
@@ -76,8 +76,9 @@ class Corrections:
             )
         if self.labels:
             self.check_labels(count, where)
-            known = [*channels, *[Channel()] * count]
-            channels = [replace(c, label=name) for c, name in zip(known, self.labels, strict=False)]
+            self.warn_of_moved_labels([channel.label for channel in channels], where)
+            pairs = zip(padded(channels, count), self.labels, strict=True)
+            channels = [replace(channel, label=name) for channel, name in pairs]
         return replace(stated, steps=steps, channels=channels)
 
     def check_rank(self, shape: Sequence[int], where: str, stated: str = "") -> None:
@@ -101,6 +102,27 @@ class Corrections:
                 f"channels: {where} has {count}, and the names given are {list(self.labels)}. If "
                 "another axis holds the channels, name it with axes."
             )
+
+    def warn_of_moved_labels(self, stated: Sequence[str | None], where: str) -> None:
+        """A name that the source gives to another channel suggests that an order was meant."""
+        known = [name and name.lower() for name in stated]
+        for label, own in zip(self.labels or (), known, strict=False):
+            if label.lower() != own and label.lower() in known and not label.isdecimal():
+                warnings.warn(
+                    f"channels: {where} has {list(stated)}, in this order. They are renamed and "
+                    f"not moved, so {label!r} now names another channel.",
+                    stacklevel=2,
+                )
+                return
+
+
+def _colors(image: SourceImage) -> Sequence[Channel]:
+    """The channels of an image whose samples are red, green and blue."""
+    lengths = dict(zip(image.axes, image.levels[0].shape, strict=True))
+    if lengths.get(SAMPLES) not in (3, 4):
+        return ()
+    colors, count = RGBA[: lengths[SAMPLES]], lengths.get("c", 1)
+    return colors if count == 1 else with_samples(padded((), count), colors)
 
 
 def channel_count(image: SourceImage) -> int:

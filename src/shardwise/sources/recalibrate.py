@@ -105,6 +105,7 @@ def _with_corrected_images(
         own = corrections if owner == path else replace(corrections, labels=None)
         count = cells.shape[letters.index("c")] if "c" in letters else 1
         calibration = own.calibrated(Calibration(stated), count, place)
+        own.warn_of_moved_labels([shown.name for shown in ome.read_channels(groups[path])], where)
         attributes = groups[path] = copy.deepcopy(groups[path])
         _rescale(ome.multiscales_of(attributes)[0], image, letters, stated, calibration)
         keys = attributes["ome"]
