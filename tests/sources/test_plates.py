@@ -134,6 +134,33 @@ def test_a_plane_that_was_never_acquired_is_zeros_with_a_warning(raw, pixels, ou
     assert_array_equal(plate["C/10/0/0"][...], tiled(pixels["C10"][:, 0], 2))
 
 
+@pytest.mark.parametrize(("axis", "lost"), [("T", 1), ("T", 2), ("Z", 1), ("Z", 2)])
+def test_a_step_that_a_whole_well_lacks_does_not_shift_the_later_ones(raw, out, axis, lost):
+    pixels = write_plate(raw, ["B03", "C10"], [(0, 0)], SHAPE, times=3)["C10"][0]
+    for path in raw.glob(f"*_C10_*{axis}{lost:0{4 if axis == 'T' else 2}}*"):
+        edit(raw / "MeasurementData.mlf", f".*{path.name}.*", "")
+        path.unlink()
+    with pytest.warns(UserWarning, match="Nothing was acquired for well C/10"):
+        sw.convert(raw, out)
+    np.moveaxis(pixels, "TCZ".index(axis), 0)[lost - 1] = 0
+    assert_array_equal(valid(out)["C/10/0/0"][...], pixels, strict=True)
+
+
+def test_uneven_time_points_get_their_median_step_and_a_warning(raw, out):
+    write_plate(raw, ["B03"], [(0, 0)], SHAPE, times=4)
+    edit(raw / "MeasurementData.mlf", "T10:15", "T11:15")
+    with pytest.warns(UserWarning, match="from 300 to 3900 s apart"):
+        sw.convert(raw, out)
+    assert transforms(valid(out)["B/03/0"])[0] == ("0", [300, 1, 2, 0.5, 0.5])
+
+
+def test_a_field_at_several_places_gets_a_warning(raw):
+    write_plate(raw, ["B03"], [(0, 0)], SHAPE)
+    edit(raw / "MeasurementData.mlf", r'X="0.0"(.*Ch="2")', r'X="500"\1')
+    with pytest.warns(UserWarning, match=r"C01\.tif and .*C02\.tif lie 500 µm apart"):
+        sw.open_source(raw)
+
+
 def test_a_copy_of_some_wells_converts_with_a_warning(raw, pixels, out):
     for path in raw.glob("*_B03_*"):
         path.unlink()
@@ -149,6 +176,7 @@ def test_a_copy_of_some_wells_converts_with_a_warning(raw, pixels, out):
         ("Data.mlf", "</bts:MeasurementData>", "", "mlf is damaged or cut short"),
         ("Data.mlf", 'Row="2"', 'Row="B"', "cannot use the record of run_B03"),
         ("Data.mlf", 'ZIndex="2"', 'ZIndex="1"', "get the same place"),
+        ("Data.mlf", 'ZIndex="2"', 'ZIndex="2000000000"', "ZIndex runs from 1 to 2000000000"),
         ("Data.mlf", ">run_B03_T0001F001", ">../run_B03_T0001F001", r"is missing \.\./run"),
         ("Detail.mrf", '(Ch="2" [^=]*=)"0.5"', r'\1"0.25"', "pixel sizes"),
     ],
@@ -385,3 +413,53 @@ def test_a_source_that_is_given_wrongly_is_not_taken_for_zarr(raw, source, messa
     write_named(raw, ["B03/DAPI.tif"])
     with pytest.raises(sw.ShardwiseError, match=message):
         sw.open_source(raw / source)
+
+
+def write_stains(raw, stated):
+    """A plane for each name, with what the file says of its channel."""
+    raw.mkdir()
+    values = counting((len(stated), 5, 6))
+    for plane, (name, channel) in zip(values, stated.items(), strict=True):
+        metadata = {"axes": "YX", "Channel": channel}
+        tifffile.imwrite(raw / f"s_{name}.tif", plane, ome=True, metadata=metadata)
+    return values
+
+
+def test_channels_order_numbers_with_leading_zeros(raw, out):
+    values = write_stains(raw, {"01": {}, "02": {}})
+    image = sw.convert(sw.open_source(raw, pattern="s_{c}", channels=["02", "01"]), out)
+    assert labels(image) == ["02", "01"]
+    assert_array_equal(image["0"][...], values[::-1], strict=True)
+
+
+def test_channels_that_are_only_partly_those_of_the_names_get_a_warning(raw):
+    write_stains(raw, {"DAPI": {}, "GFP": {}, "Cy5": {}})
+    with pytest.warns(UserWarning, match=r"\['Cy5', 'DAPI', 'GFP'\], in this order"):
+        sw.open_source(raw, pattern="s_{c}", channels=["DAPI", "GFP", "Alexa 647"])
+
+
+@pytest.mark.parametrize(
+    ("parts", "stated", "expected"),
+    [("12", ["GFP", "DAPI"], ["GFP", "DAPI"]), ("12", "aa", ["1", "2"]), ("ab", "cd", ["a", "b"])],
+)
+def test_what_files_state_of_their_channel_is_kept(raw, out, parts, stated, expected):
+    told = zip(parts, stated, [0x00FF00FF, 0x0000FFFF], strict=True)
+    values = write_stains(raw, {p: {"Name": [name], "Color": [rgba]} for p, name, rgba in told})
+    image = sw.convert(sw.open_source(raw, pattern="s_{c}"), out)
+    assert labels(image) == expected
+    assert [c["color"] for c in image.attrs["ome"]["omero"]["channels"]] == ["00FF00", "0000FF"]
+    assert_array_equal(image["0"][...], values, strict=True)
+
+
+def test_a_stack_of_files_that_state_other_channels_gets_a_warning(raw):
+    write_stains(raw, {"1": {"Name": ["DAPI"]}, "2": {"Name": ["GFP"]}})
+    with pytest.warns(UserWarning, match=r"s_2\.tif has the channels \['GFP'\].* with \{c\}"):
+        sw.open_source(raw)
+
+
+def test_decimals_in_names_get_a_pattern_that_orders_them(raw, out):
+    values = write_stains(raw, {"0.25um": {}, "0.5um": {}, "0.75um": {}})
+    with pytest.warns(UserWarning, match=r"decimals .* such as 's_\{z\}um\.tif'"):
+        sw.open_source(raw)
+    image = sw.convert(sw.open_source(raw, pattern="s_{z}um.tif"), out)
+    assert_array_equal(image["0"][...], values, strict=True)

@@ -12,6 +12,7 @@ _WELL = re.compile(r"(?<![A-Za-z0-9])[ABDEGH][0-9]{2}(?![A-Za-z0-9])")
 _TOKEN = re.compile(rf"{_WELL.pattern}|[0-9]+|[A-Za-z]+|.")
 # Opera Phenix and Operetta name their files so.
 _HARMONY = re.compile(r"r\d+c\d+f\d+p\d+-ch\d+sk\d+fk1fl1")
+_DECIMAL = re.compile(r"([0-9]+\.[0-9]+)")
 _PARTS_BY_WORD = {
     **dict.fromkeys(["t", "tp", "time", "timepoint"], "t"),
     **dict.fromkeys(["c", "ch", "chan", "channel", "w"], "c"),
@@ -31,10 +32,14 @@ def warn_of_gap(paths: Sequence[Path]) -> None:
 
 def warn_of_other_axes(paths: Sequence[Path], axis: str) -> None:
     """Channels, times or positions that share a folder would pass for more steps along `axis`."""
-    pattern = _guessed_pattern([path.name for path in paths], axis)
+    names = [path.name for path in paths]
+    by_decimals = _misordered_decimals(names, axis)
+    pattern = by_decimals or _guessed_pattern(names, axis)
     words = {re.sub("[0-9]+", "", path.stem).lower() for path in paths}
     if len(_counters(paths)) > 1 or 1 < len(words) < len(paths):
         found = "differ in more than one number or word"
+    elif by_decimals:
+        found = "have decimals that sort in another order"
     elif re.findall(r"\{(\w+)\}", pattern) not in ([], [axis]):
         found = f"do not seem to count {axis}"
     else:
@@ -44,6 +49,19 @@ def warn_of_other_axes(paths: Sequence[Path], axis: str) -> None:
         f"{axis}, in natural order. To say what they mean, give a pattern such as {pattern!r}.",
         stacklevel=2,
     )
+
+
+def _misordered_decimals(names: list[str], axis: str) -> str | None:
+    """A pattern for names that differ in one decimal: natural order has 0.5 before 0.25."""
+    rows = [_DECIMAL.split(name) for name in names]
+    if len(set(map(len, rows))) > 1:
+        return None
+    varying = [n for n, column in enumerate(zip(*rows, strict=True)) if len(set(column)) > 1]
+    if len(varying) != 1 or not (at := varying[0]) % 2:
+        return None
+    numbers = [float(row[at]) for row in rows]
+    pattern = "".join([*rows[0][:at], f"{{{axis}}}", *rows[0][at + 1 :]])
+    return None if numbers == sorted(numbers) else pattern
 
 
 def _guessed_pattern(names: list[str], axis: str) -> str:

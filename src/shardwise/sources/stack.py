@@ -21,9 +21,10 @@ def read_stack(paths: list[str], read: Callable[[str], ImageFile], is_named: boo
     if set(map(os.path.realpath, [paths[0], *first.members])) >= set(map(os.path.realpath, paths)):
         return first
     files = [first, *(first.read_next(path, read) for path in paths[1:])]
-    image = stacked(list(map(only_image, files, paths)))
+    image = stacked(images := list(map(only_image, files, paths)))
     if not is_named:
         warn_of_other_axes(list(map(Path, paths)), _new_axis(image))
+        _warn_of_other_channels(images)
     if more := [f for f in files if len(f.images) > 1 or len(f.images[0].levels) > 1]:
         warnings.warn(
             f"Thumbnails and coarser levels, as in {more[0].images[0].where}, are left out of the "
@@ -78,6 +79,18 @@ def warn_of_other_steps(images: Sequence[SourceImage]) -> None:
         warnings.warn(
             f"{odd[0]} has another pixel size; that of {first.where} is kept.", stacklevel=2
         )
+
+
+def _warn_of_other_channels(images: Sequence[SourceImage]) -> None:
+    names = [[channel.label for channel in image.calibration.channels] for image in images]
+    for image, own in zip(images, names, strict=True):
+        if any(own) and any(names[0]) and own != names[0]:
+            warnings.warn(
+                f"{image.where} has the channels {own}, yet is stacked with {images[0].where}, "
+                f"whose names {names[0]} are kept. To keep them apart, give a pattern with {{c}}.",
+                stacklevel=2,
+            )
+            return
 
 
 def _kind(image: SourceImage) -> object:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from shardwise.copying.dataset import Dataset
 from shardwise.errors import ArgumentError
 from shardwise.format.geometry import Shape
-from shardwise.ome.calibration import Calibration, Channel
+from shardwise.ome.calibration import Calibration, Channel, padded, with_samples
 from shardwise.ome.field_table import FieldOfView, field_table_groups
 from shardwise.ome.new_plate import WellPlace, plate_groups
 from shardwise.ome.units import Quantity
@@ -94,7 +94,7 @@ class _Assembler:
         corrections.check_steps({*files.named, *ordered.axes}, files.where)
         self._per_file = channel_count(self._model)
         steps = files.steps if files.positions else self._model.calibration.steps
-        stated = Calibration(steps, channels=list(self._channels()))
+        stated = Calibration(steps, channels=self._channels())
         self._calibration = corrections.calibrated(stated, len(stated.channels), files.where)
 
     def images_of(self, sites: list[Site]) -> Iterator[_Assembled]:
@@ -158,17 +158,31 @@ class _Assembler:
         files = self._places.files[site]
         return dict(self._opener(files[min(files)]).calibration.position)
 
-    def _channels(self) -> Iterator[Channel]:
+    def _channels(self) -> list[Channel]:
         """Files that hold several channels, such as red, green and blue, add each of those."""
-        own = [*self._model.calibration.channels, *[Channel()] * self._per_file][: self._per_file]
-        for channel in self._places.channels.values():
-            for number, inner in enumerate(own):
-                if channel.label is None:
-                    yield inner
-                elif self._per_file == 1:
-                    yield channel
-                else:
-                    yield replace(inner, label=f"{channel.label} {inner.label or number}")
+        placed = list(self._places.channels.values())
+        own = padded(self._model.calibration.channels, self._per_file)
+        if placed[0].label is None:
+            return own
+        if self._per_file > 1:
+            return with_samples(placed, own)
+        if self._places.positions:
+            return placed
+        paths = {s.c: path for files in self._places.files.values() for s, path in files.items()}
+        images = (self._opener(paths[label]) for label in self._places.channels)
+        return _completed(placed, [padded(image.calibration.channels, 1)[0] for image in images])
+
+
+def _completed(named: list[Channel], stated: list[Channel]) -> list[Channel]:
+    """What the files state counts if it tells them apart. Their names then replace numbers."""
+
+    def differ(values: list[str | None]) -> bool:
+        return all(values) and len(set(values)) == len(values)
+
+    is_counted = all(str(channel.label).isdecimal() for channel in named)
+    labels = stated if is_counted and differ([channel.label for channel in stated]) else named
+    colors = stated if differ([channel.color for channel in stated]) else named
+    return [Channel(a.label, b.color) for a, b in zip(labels, colors, strict=True)]
 
 
 def _gap(site: Site, slot: Slot) -> str:

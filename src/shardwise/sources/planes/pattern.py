@@ -103,8 +103,9 @@ def place_by_pattern(
         example = f", such as {Path(paths[0]).name}" if paths else ""
         raise NotFoundError(f"The pattern {pattern.text!r} matches no file in {folder}{example}.")
     channels = natsorted(names, alg=ns.IGNORECASE)
-    if order and {name.lower() for name in order} == {str(name).lower() for name in names}:
-        channels.sort(key=lambda c: [name.lower() for name in order].index(str(c).lower()))
+    wanted = [_plain(name.lower()) for name in order or ()]
+    if set(wanted) == {str(name).lower() for name in names}:
+        channels.sort(key=lambda channel: wanted.index(str(channel).lower()))
     placed.channels = {channel: Channel(names[channel]) for channel in channels}
     labels = placed.labels(list(placed.files))
     placed.axes = "".join(a for a, n in zip(STACK_AXES, labels, strict=True) if len(n) > 1)

@@ -41,6 +41,8 @@ class FilePlaces:
     steps: dict[str, Quantity] = field(default_factory=dict)
     positions: dict[Site, Mapping[str, Quantity]] = field(default_factory=dict)
     position_error: float = 0  # In micrometres: how far rounding may have moved one from another.
+    # By "t" and "z": every step, where that is known. An image then skips none before its last.
+    every: dict[str, range] = field(default_factory=dict)
 
     def add(self, site: Site, slot: Slot, path: str) -> None:
         if (other := self.files.setdefault(site, {}).setdefault(slot, path)) != path:
@@ -53,7 +55,12 @@ class FilePlaces:
         return {path for slots in self.files.values() for path in slots.values()}
 
     def labels(self, sites: list[Site]) -> list[list[Label]]:
-        """Along t, c and z, the labels that any of these fields has, in order."""
+        """Along t, c and z, the labels of an image of these fields, in order."""
         slots = {slot for site in sites for slot in self.files[site]}
         times, channels, depths = map(set, zip(*slots, strict=True))
-        return [sorted(times), [c for c in self.channels if c in channels], sorted(depths)]
+        own = [c for c in self.channels if c in channels]
+        return [self._steps("t", sorted(times)), own, self._steps("z", sorted(depths))]
+
+    def _steps(self, axis: str, found: list[Label]) -> list[Label]:
+        steps: list[Label] = list(self.every.get(axis) or found)
+        return steps[: steps.index(found[-1]) + 1]

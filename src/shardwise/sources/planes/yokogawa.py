@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.parsers import expat
 
+import numpy as np
+
 from shardwise.errors import ArgumentError, CorruptDataError, MetadataError, NotFoundError
 from shardwise.ome.calibration import Channel
 from shardwise.ome.new_plate import WellPlace
 from shardwise.ome.units import Quantity
+from shardwise.sources.acquisition import time_step
 from shardwise.sources.planes.places import FilePlaces, Label, Site, Slot
 from shardwise.text import first_of
 
@@ -24,6 +27,8 @@ PLANE_NAME = re.compile(r"_T\d+F\d+L\d+A\d+Z\d+C\d+\.tiff?$", re.IGNORECASE)
 
 # Positions are rounded to 0.1 µm, which moves one from another by less than that.
 _POSITION_ERROR = 0.09
+_SAME_PLACE = 5  # In micrometres.
+_MOST_SKIPPED = 100  # For each time point or plane that is there.
 
 _XmlAttributes = dict[str, str]
 
@@ -56,6 +61,11 @@ def place_by_records(folder: Path, names: Collection[str]) -> FilePlaces:
     axes = "tcz" if is_timed else "cz"  # Fractal's tasks expect c and z at any length.
     placed = FilePlaces(str(folder), plate or folder.name, axes, set("tcz"))
     placed.position_error = _POSITION_ERROR
+    placed.every = {
+        "t": _every({record.time_point for record in records}, "TimePoint", folder),
+        "z": _every({record.plane for record in records}, "ZIndex", folder),
+    }
+    _warn_of_moves(records, folder)
 
     # Where a field was imaged with one channel in several actions, each is a channel of its own.
     uses = {(record.site, record.channel, record.action) for record in records}
@@ -125,6 +135,30 @@ def _of_present_wells(records: list[_Record], folder: Path, names: set[str]) -> 
     return [record for record in records if record.site.well in wells]
 
 
+def _every(numbers: set[int], name: str, folder: Path) -> range:
+    """With those that were skipped, as after an autofocus error, or later ones would shift."""
+    if (first := min(numbers)) + _MOST_SKIPPED * len(numbers) < (last := max(numbers)):
+        raise MetadataError(
+            f"{folder / RECORDS}: {name} runs from {first} to {last}, but has only {len(numbers)} "
+            "values. To convert just those, give a pattern."
+        )
+    return range(first, last + 1)
+
+
+def _warn_of_moves(records: list[_Record], folder: Path) -> None:
+    """Each timeline numbers its own fields, so one number may stand for several places."""
+    firsts: dict[Site, _Record] = {}
+    for record in records:
+        first = firsts.setdefault(record.site, record)
+        if (distance := math.dist(first.stage[1:], record.stage[1:])) > _SAME_PLACE:
+            warnings.warn(
+                f"{folder}: {first.name} and {record.name} lie {distance:.4g} µm apart, yet have "
+                "the same field number, and so become parts of one field.",
+                stacklevel=2,
+            )
+            return
+
+
 def _pixel_size(
     path: Path, detail: dict[str, list[_XmlAttributes]], used: set[int]
 ) -> dict[str, Quantity]:
@@ -164,7 +198,9 @@ def _stack_steps(records: list[_Record]) -> dict[str, Quantity]:
     if depths:
         steps["z"] = Quantity(_slope(max(stacks.values(), key=len)), "micrometer")
     if len(times := max(series.values(), key=len, default=[])) > 1:
-        steps["t"] = Quantity(_slope(list(_in_seconds(times))), "second")
+        points, seconds = np.transpose(sorted(_in_seconds(times)))
+        every = np.interp(np.arange(points[0], points[-1] + 1), points, seconds - seconds[0])
+        steps |= time_step(every.round(6), RECORDS)
     return steps
 
 
