@@ -34,7 +34,8 @@ from shardwise.stats.query.open_stats import open_stats
 from shardwise.stats.zep5 import read as zep5
 from shardwise.stores.base import Store
 from shardwise.stores.local.trees import remove_tree
-from shardwise.streams.plan_append import ArrayAppend, plan_append, with_axis, with_dates_along
+from shardwise.streams.growing_axis import with_axis, with_dates_along
+from shardwise.streams.plan_append import ArrayAppend, plan_append
 from shardwise.streams.write_steps import ShardSteps, shard_steps, write_one
 from shardwise.text import counted
 from shardwise.threads import map_all, run_all
