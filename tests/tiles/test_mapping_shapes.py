@@ -206,6 +206,7 @@ def test_bad_input(source, tmp_path):
         (np.add, (source, short), out, {}, r"short of shape \(19, 28\) .* cannot be tiled like"),
         (np.add, (square, turned), out, {}, "turned .* cannot be tiled like"),
         (np.add, (tmp_path / "plate", source), out, {}, "cannot be paired"),
+        (np.copy, square, turned, {}, r"turned has the axes \('x', 'y'\)"),
         (np.add, (square, capitals), out, {}, "capitals .* cannot be tiled like"),
         (np.add, [source, source], out, {}, "pass a tuple"),
         (np.copy, source, (out, tmp_path / "b"), {}, "must be a dict"),

@@ -233,13 +233,7 @@ def place_of(number: int, ordered: Indices) -> int | None:
 
 def _grid_beside(other: InputImage, image: InputImage, grid: TileGrid) -> TileGrid:
     axes, shape = ResultAxes.of(grid, 1, None, image.location), other.array.shape
-    names, own = ([name and name.casefold() for name in i.names or ()] for i in (image, other))
-    followed = [names[a] if names and a is not None else None for a in axes.leaders(len(shape))]
-    is_transposed = any(
-        name and name != theirs and name in followed
-        for name, theirs in zip(own, followed, strict=False)
-    )
-    if is_transposed or not axes.fits(shape, grid.shape):
+    if axes.misplaced(other.names, image.names) or not axes.fits(shape, grid.shape):
         raise ArgumentError(
             f"{other.location} of shape {shape} and axes {other.names} cannot be tiled like "
             f"{image.location} of shape {grid.shape} and axes {image.names}. {ALLOWED}"

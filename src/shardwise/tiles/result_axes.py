@@ -61,6 +61,17 @@ class ResultAxes:
             for n, leader in zip(shape, leaders, strict=True)
         )
 
+    def misplaced(self, own: Names, names: Names) -> list[int]:
+        """The axes of the image, which has these `names`, that an array's `own` put elsewhere."""
+        theirs, given = ([name and name.casefold() for name in n or ()] for n in (names, own))
+        leaders = self.leaders(len(given))
+        followed = [theirs[a] if theirs and a is not None else None for a in leaders]
+        return [
+            theirs.index(name)
+            for name, expected in zip(given, followed, strict=False)
+            if name and name != expected and name in followed
+        ]
+
     def whole_shape(self, tile: Shape) -> Shape:
         """Of the array that such tiles make."""
         axes, whole = zip(tile, self.leaders(len(tile)), strict=True), self.grid.shape

@@ -144,6 +144,13 @@ class OpenedTarget:
                 f"The target {self.store} has shape {shape}, and {model.image.location} needs "
                 f"{axes.grid.shape}. {ALLOWED}"
             )
+        names = self.stored.metadata.dimension_names
+        if any(not grid.whole_axes[axis] for axis in axes.misplaced(names, model.image.names)):
+            raise ArgumentError(
+                f"The target {self.store} has the axes {names}, and the tiles of "
+                f"{model.image.location} have {model.image.names}. In an opened target the tiled "
+                "axes must have the same places, after one added axis at most."
+            )
         if any(map(self.is_same, model.sources)):
             if any(grid.overlap):
                 raise ArgumentError(
