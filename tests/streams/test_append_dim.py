@@ -109,6 +109,74 @@ def test_moments_without_an_axis_and_hours_after_a_day(path):
     xr.testing.assert_equal(opened(path), days(0, 0.25))
 
 
+def test_hourly_files_that_xarray_wrote_are_added_one_by_one(tmp_path, path):
+    hours = days(0, 0.25, 0.5)
+    hours["span"] = ("time", "end"), np.add.outer(hours.time.values, np.array([0, 1], "m8[D]"))
+    hours.time.attrs["bounds"] = "span"
+    for step in range(3):
+        with warnings.catch_warnings(action="ignore"):
+            hours.isel(time=[step]).to_netcdf(tmp_path / f"{step}.nc")
+        sw.convert(tmp_path / f"{step}.nc", path, append_dim="time", fsync=False)
+    xr.testing.assert_identical(opened(path), hours)
+
+
+def test_the_first_step_does_not_limit_later_texts_and_times(path):
+    whole = days(0, 1).assign(
+        status=("time", ["final", "preliminary"]),
+        seen=("time", np.array(["NaT", "2020-01-02T03:04:05"], "M8[ns]")),
+        age=("time", pd.to_timedelta([24, 5], "h")),
+    )
+    append(whole.isel(time=[0]).assign(status=("time", ["final"])), path)
+    append(whole.isel(time=[1]), path)
+    xr.testing.assert_equal(opened(path), whole)
+
+
+def test_files_with_a_single_value_of_another_coordinate(tmp_path, path):
+    years = days(0, 1, 2).rename(time="year").assign_coords(year=[2001, 2002, 2003])
+    for step in range(3):
+        years.isel(year=step).to_netcdf(tmp_path / f"{step}.nc")
+    with pytest.warns(UserWarning, match="differ in year"):
+        sw.convert(tmp_path / "[01].nc", path, append_dim="year", fsync=False)
+    sw.convert(tmp_path / "2.nc", path, append_dim="year", fsync=False)
+    xr.testing.assert_equal(opened(path), years)
+
+
+@pytest.mark.parametrize(
+    ("stored", "later"),
+    [
+        ({"units": "days since 2020-01-01", "dtype": "f8"}, {"dtype": "f4"}),
+        ({"units": "days since 2020-01-01", "dtype": "f8"}, {"units": "days since 1850-01-01"}),
+    ],
+)
+def test_a_step_that_the_source_has_rounded_is_known(tmp_path, stored, later):
+    first = days(*range(6)).assign_coords(time=pd.date_range("2020-01-01", periods=6, freq="h"))
+    revised = first.copy(data={"sst": first.sst.values + 1}, deep=True)
+    first.time.encoding, revised.time.encoding = stored, stored | later
+    append(first, tmp_path / "six")
+    times = opened(tmp_path / "six").time
+    with pytest.warns(UserWarning, match="already had 6 steps"):
+        append(revised, tmp_path / "six")
+    xr.testing.assert_equal(opened(tmp_path / "six"), revised.assign_coords(time=times))
+    append(first.isel(time=[1]), tmp_path / "one")
+    with pytest.raises(sw.ShardwiseError, match="rounded, or a new one"):
+        append(revised.isel(time=[1]), tmp_path / "one")
+
+
+def test_attributes_that_give_the_values_another_meaning(path):
+    def day(number, meridian, meanings="sea ice"):
+        ds = days(number).assign(crs=((), 0, {"longitude_of_central_meridian": meridian}))
+        ds.crs.attrs["crs_wkt"] = f"as written on day {number}"
+        ds.sst.attrs |= {"grid_mapping": "crs", "flag_meanings": meanings}
+        return ds
+
+    append(day(0, 9.1), path)
+    with pytest.raises(sw.ShardwiseError, match=r"another projection.* 9\.1, and in the source 15"):
+        append(day(1, 15), path)
+    with pytest.warns(UserWarning, match="'sst' has other flag_meanings"):
+        append(day(1, np.float32(9.1), "ice sea"), path)
+    xr.testing.assert_equal(opened(path).sst, days(0, 1).sst)
+
+
 def test_a_rounded_grid_is_the_same_grid(path):
     append(days(0), path)
     with pytest.warns(UserWarning, match="lat differs .* float32's precision"):
@@ -123,6 +191,7 @@ def test_a_rounded_grid_is_the_same_grid(path):
         (days(3), {"overwrite": True}, "overwrite"),
         (days(1, 3), {}, "2020-01-02 00:00:00 falls between stored ones"),
         (days(3).assign_coords(time=[np.datetime64("2019-01-01")]), {}, "falls before"),
+        (days(3).assign_coords(time=pd.to_datetime(["2021"], utc=True)), {}, "time zone"),
         (days(3, 3), {}, "more than once"),
         (days(3).assign_coords(time=[np.datetime64("NaT", "s")]), {}, "missing value"),
         (days(3, grid=(12, 31)), {}, "another grid: 30 along 'lon'"),
@@ -165,6 +234,24 @@ def test_counts_and_times_are_never_rounded(path):
             append(source, path)
     append(days(1).assign(ships=("time", [2.0])), path)
     assert opened(path).ships.values.tolist() == [3, 2]
+
+
+def test_a_value_does_not_become_missing(path):
+    whole = days(0, 1)
+    whole.sst[1, 0, :2] = [0, np.nan]
+    first, later = whole.isel(time=[0]).copy(), whole.isel(time=[1])
+    first.sst.encoding = {"_FillValue": 0}
+    append(first, path)
+    with pytest.raises(ValueError, match=r"0\.0 does not fit, since it marks missing"):
+        append(later, path)
+    append(later.where(later != 0), path)
+    xr.testing.assert_equal(opened(path), whole.where(whole != 0))
+
+
+def test_a_number_of_the_day_is_no_grid(path):
+    append(days(0).assign(julian_day=2458849.5), path)
+    with pytest.raises(ValueError, match="'julian_day' has other values"):
+        append(days(0.125).assign(julian_day=2458849.625), path)
 
 
 def test_a_dataset_that_began_out_of_order_still_grows(path):

@@ -34,7 +34,7 @@ from shardwise.stats.query.open_stats import open_stats
 from shardwise.stats.zep5 import read as zep5
 from shardwise.stores.base import Store
 from shardwise.stores.local.trees import remove_tree
-from shardwise.streams.growing_axis import with_axis, with_dates_along
+from shardwise.streams.growing_axis import for_new_dataset, with_axis
 from shardwise.streams.plan_append import ArrayAppend, plan_append
 from shardwise.streams.write_steps import ShardSteps, shard_steps, write_one
 from shardwise.text import counted
@@ -69,7 +69,7 @@ def plan_growth(
     check_idle(store)
     if (root := find_node(store)) is None:
         job = replace(job, resume=None)
-        target, dataset = _NewDataset(store, job, dataset.places), with_dates_along(dataset, dim)
+        target, dataset = _NewDataset(store, job, dataset.places), for_new_dataset(dataset, dim)
         return plan_copy(dataset, target, job, compressors, grows=dim, **layout)
     if is_array(root):
         raise ArgumentError(

@@ -27,21 +27,37 @@ def check_steps(given: NDArray[Any], where: str, describe: Callable[[Any], str])
 
 
 def place_steps(
-    stored: NDArray[Any], given: NDArray[Any], where: str, describe: Callable[[Any], str]
+    stored: NDArray[Any],
+    given: NDArray[Any],
+    rounding: NDArray[Any],
+    where: str,
+    describe: Callable[[Any], str],
 ) -> Indices:
     """The index that each given step has, or will get after the stored ones.
 
     Numbers go on in the direction of the stored ones. Names have none, and stay in their order.
+    `rounding` is how far each given step may lie from the one that it stands for.
     """
     places = np.full(len(given), -1, np.int64)
     if len(stored):
         order = np.argsort(stored, kind="stable")
         after = np.searchsorted(stored[order], given)
-        for near in (order[np.maximum(after - 1, 0)], order[np.minimum(after, len(stored) - 1)]):
+        sides = order[np.maximum(after - 1, 0)], order[np.minimum(after, len(stored) - 1)]
+        for near in sides:
             is_known = stored[near] == given
             if given.dtype == np.float64:
                 is_known |= np.isclose(stored[near], given, rtol=_SLACK, atol=0) & (places < 0)
             places[is_known] = near[is_known]
+        for near in sides if rounding.any() else ():
+            is_near = (abs(stored[near] - given.astype(np.float64)) < rounding) & (places < 0)
+            spacing = np.diff(stored[order]).min() if len(stored) > 1 else 0
+            if (unsure := is_near & (rounding > spacing / 10)).any():
+                raise ArgumentError(
+                    f"The step {describe(given[unsure][0])} may be the stored "
+                    f"{describe(stored[near][unsure][0])} of {where}, rounded, or a new one. Give "
+                    "the source's coordinate the stored type and units."
+                )
+            places[is_near] = near[is_near]
     new = np.flatnonzero(places < 0)
     if given.dtype.kind in "iufmM" and len(new):
         falls = len(stored) > 1 and (stored[1:] < stored[:-1]).all()

@@ -11,10 +11,13 @@ from shardwise.copying.any_array import stored_behind
 from shardwise.copying.dataset import ArrayNode, Cells
 from shardwise.errors import ArgumentError
 from shardwise.format.cf import MARKS, PACKING, encode, parse_decoding
-from shardwise.format.cf_time import is_time, time_terms
+from shardwise.format.cf_time import is_time, parse_clock, time_terms
 from shardwise.format.documents import Document
 from shardwise.format.geometry import Box, Shape, whole_box
 from shardwise.jobs.source import check_still_there
+
+# Stored floats may have been counted anew from days since a date some centuries ago.
+_RECOUNTING_NANOSECONDS = 500
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Recoded:
                 return values
             cells = encode(values, own, dtype, attributes, self.where)
             self._check_not_rounded(values, cells)
+            self._check_not_masked(values, cells)
             return cells
         if not any(
             {values.dtype.kind, dtype.kind} <= set(kinds) for kinds in ("biu", "UT", dtype.kind)
@@ -60,6 +64,30 @@ class Recoded:
                 f"{self.where}: the value {values[lost][0]!r} does not fit {dtype}."
             )
         return cells
+
+    def rounding(self) -> NDArray[Any]:
+        """How far the source's floats may have moved each value, in the target's units."""
+        values = np.asarray(self.cells[whole_box(self.shape)])
+        errors = np.zeros(values.shape)
+        if values.dtype.kind == "f":
+            errors += np.spacing(abs(values)) / 2
+        if is_time(self.own) and time_terms(self.own) != time_terms(self.attributes):
+            old, new = (
+                parse_clock(*time_terms(t), self.where) for t in (self.own, self.attributes)
+            )
+            recounting = _RECOUNTING_NANOSECONDS * (self.dtype.kind == "f")
+            errors = (errors * old.tick + recounting) / new.tick
+        return errors
+
+    def _check_not_masked(self, values: NDArray[Any], cells: NDArray[Any]) -> None:
+        """`encode` lets a float be the mark for missing values."""
+        marked = values[parse_decoding(self.dtype, self.attributes, self.where).missing_in(cells)]
+        meant = _meant(marked, self.own, self.where)
+        if len(lost := meant[meant == meant]):
+            raise ArgumentError(
+                f"{self.where}: the value {lost[0]} does not fit, since it marks missing values "
+                "there. If it does so in the source too, mask it."
+            )
 
     def _check_not_rounded(self, values: NDArray[Any], cells: NDArray[Any]) -> None:
         """Only measurements are rounded, to floats or to a packing. A time could become another."""

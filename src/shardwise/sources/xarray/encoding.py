@@ -37,6 +37,12 @@ def encode_tree(source: xr.Dataset | xr.DataTree) -> Dataset:
     for path, ds in _groups(source).items():
         for name in [*ds.variables, *filter(None, path.split("/"))]:
             _check_name(name)
+        for name, variable in ds.variables.items():
+            if not isinstance(variable.dtype, np.dtype):
+                raise ArgumentError(
+                    f"xarray cannot store {name!r}, which has pandas' type {variable.dtype}. Give "
+                    "it one of NumPy's, such as dates without a time zone."
+                )
         to_json({name: variable.attrs for name, variable in ds.variables.items()})
         variables, dataset.groups[path] = encode_dataset_coordinates(ds)
         for names in batched(variables, _BATCH_VARIABLES):
@@ -47,7 +53,7 @@ def encode_tree(source: xr.Dataset | xr.DataTree) -> Dataset:
 
 
 def with_times_in_seconds(source: Any, dim: str) -> Any:
-    """A copy in which dates along `dim` that name no units are counted in seconds.
+    """A copy in which dates and durations along `dim` that name no units are counted in seconds.
 
     xarray would choose days for a single date, and no later hour would fit.
     """
@@ -59,15 +65,18 @@ def with_times_in_seconds(source: Any, dim: str) -> Any:
         for name, variable in node.variables.items():
             grows = dim in (name, *variable.dims) and name not in bounds
             is_free = not variable.encoding.keys() & {"units", "dtype"}
-            if grows and is_free and not variable.chunks and _has_dates(variable):
-                variable.encoding = variable.encoding | {"units": "seconds since 1970-01-01"}
+            if grows and is_free and not variable.chunks and _has_times(variable):
+                units = "seconds" if variable.dtype.kind == "m" else "seconds since 1970-01-01"
+                variable.encoding = variable.encoding | {"units": units}
     return source
 
 
-def _has_dates(variable: xr.Variable) -> bool:
+def _has_times(variable: xr.Variable) -> bool:
     """Only whole seconds count."""
-    if variable.dtype.kind == "M":
-        return bool((variable.values.astype("M8[s]") == variable.values).all())
+    if isinstance(variable.dtype, np.dtype) and (kind := variable.dtype.kind) in "mM":
+        return np.array_equal(
+            variable.values.astype(f"{kind}8[s]"), variable.values, equal_nan=True
+        )
     dates = variable.values.flat if variable.dtype.kind == "O" and variable.size else [None]
     return all(getattr(date, "microsecond", None) == 0 for date in dates)
 
