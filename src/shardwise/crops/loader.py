@@ -21,7 +21,7 @@ from shardwise.errors import ArgumentError
 from shardwise.format.axes import Axis, PerAxis
 from shardwise.format.selection import Indices
 from shardwise.threads import prefetched
-from shardwise.tiles.tiling import check_count, check_rank
+from shardwise.tiles.counts import check_count, check_rank
 
 _BATCHES_AHEAD = 2
 

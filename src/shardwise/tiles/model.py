@@ -25,9 +25,10 @@ from shardwise.jobs.runner import Job
 from shardwise.text import format_size
 from shardwise.threads import batched, prefetched
 from shardwise.tiles.blending import as_numpy
+from shardwise.tiles.counts import check_count
 from shardwise.tiles.images import InputImage, InputImages, find_images, side_by_side
 from shardwise.tiles.result_axes import ALLOWED, ResultAxes, Zoom
-from shardwise.tiles.tiling import MAX_TILES, TileGrid, check_count
+from shardwise.tiles.tiling import MAX_TILES, TileGrid
 
 # Small batches are read several at a time, so that the chunks which they share are decoded once.
 _READ_BYTES = 8 << 20

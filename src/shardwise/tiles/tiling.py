@@ -30,6 +30,7 @@ from shardwise.format.geometry import (
 )
 from shardwise.format.selection import Indices
 from shardwise.opening import open_array
+from shardwise.tiles.counts import check_rank
 
 # The most tiles in a job or a writer, which keeps a byte for each, and the most to hold in a list.
 MAX_TILES, _MAX_LISTED = 1 << 32, 1 << 27
@@ -337,14 +338,3 @@ def grid_for(tiling: Tiling, geometry: Geometry) -> tuple[TileGrid, range | None
             f"{geometry.shards}. Make the Tiling from the array that is written."
         )
     return grid, owned
-
-
-def check_rank(rank: int, world_size: int) -> None:
-    if check_count(rank, "rank", least=0) >= check_count(world_size, "world_size"):
-        raise ArgumentError(f"rank is {rank}, but must be less than world_size, {world_size}.")
-
-
-def check_count(value: Any, what: str, least: int = 1) -> int:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise ArgumentError(f"{what} is {value!r}; expected a whole number of at least {least}.")
-    return int(value)
