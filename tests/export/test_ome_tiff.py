@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tifffile
 import xmlschema
+import zarr
 from numpy.testing import assert_array_equal
 from support.commands import shardwise
 from support.ome import axes, counting, transforms, write_image, write_label
@@ -124,3 +125,36 @@ def test_a_level_by_itself_gets_a_warning_that_names_its_image(path, tmp_path):
     with pytest.warns(UserWarning, match=f"no pixel sizes .* export .*{Path(path).name}\\.$"):
         sw.export(f"{path}/0", tmp_path / "a.tif")
     assert_array_equal(levels_of(tmp_path / "a.tif")[0], values, strict=True)
+
+
+@pytest.mark.parametrize("lengths", [(1, 1, 1), (1, 1, 3), (2, 1, 3), (2, 1, 1)])
+def test_axes_of_length_1_survive_the_check_and_the_way_back(lengths, path, tmp_path):
+    values, tiff = counting((*lengths, 520, 6), "u2"), tmp_path / "a.ome.tif"
+    scale = {"z": 2, "y": 0.25, "x": 0.5}
+    sw.convert(sw.open_source(values, axes="tczyx", scale=scale, channels=["GFP"]), path)
+    group = zarr.open_group(path, mode="r+", use_consolidated=False)
+    keys = group.attrs["ome"]
+    keys["omero"]["channels"][0]["color"] = "00FF00"
+    group.attrs["ome"] = keys
+    sw.export(path, tiff)
+    assert_array_equal(levels_of(tiff)[0], values.squeeze(), strict=True)
+    report = sw.verify(path, against=tiff)
+    assert (report.ok, report.compared) == (True, 1)
+
+    back = sw.convert(tiff, tmp_path / "back", fsync=False)
+    (channel,) = back.attrs["ome"]["omero"]["channels"]
+    assert (channel["label"], channel["color"]) == ("GFP", "00FF00")
+    steps = dict(zip(back["0"].dimension_names, transforms(back)[0][1], strict=True))
+    assert all(steps[axis] == scale[axis] for axis in ("zyx" if lengths[2] > 1 else "yx"))
+    assert sw.verify(back, against=path).ok
+
+    group["0"][-1, 0, -1, 7, 5] += 1
+    (finding,) = sw.verify(path, against=tiff).different
+    assert f"at {(lengths[0] - 1, 0, lengths[2] - 1, 7, 5)}" in str(finding)
+
+
+def test_a_plane_does_not_pass_for_its_stack(path, tmp_path):
+    sw.convert(sw.open_source(np.ones((1, 2, 5, 6), "u1"), axes="czyx"), path)
+    tifffile.imwrite(tmp_path / "a.tif", np.ones((5, 6), "u1"))
+    (finding,) = sw.verify(path, against=tmp_path / "a.tif").different
+    assert "its shape is (1, 2, 5, 6)" in str(finding)

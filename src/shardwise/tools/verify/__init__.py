@@ -7,17 +7,18 @@ from posixpath import dirname, join
 from typing import Any
 
 from shardwise.array import Array
-from shardwise.copying.dataset import Cells, Dataset
+from shardwise.copying.dataset import ArrayNode, Cells, Dataset
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import MetadataError
 from shardwise.format.documents import Document, is_array, to_json
 from shardwise.format.metadata import parse_array
-from shardwise.format.ome import multiscales_of, read_image
+from shardwise.format.ome import AXIS_ORDER, multiscales_of, read_image
 from shardwise.group import Group, store_of
 from shardwise.nodes.consolidated import below, steps_to
 from shardwise.nodes.documents import check_not_a_file, find_node, read_catalog, read_node
 from shardwise.nodes.walk import Fault, Flaw, LooseFile, Node, walk
 from shardwise.sources import open_dataset
+from shardwise.sources.joined import Arranged
 from shardwise.sources.recalibrate import with_ome_axes
 from shardwise.stores import StorageOptions, open_store
 from shardwise.stores.base import Access, Store
@@ -172,7 +173,8 @@ def _compare(tree: _Tree, original: Dataset, damaged: set[str], report: Report) 
         elif path in damaged:
             report.different.append(Finding(path, "it is damaged, so it was not compared"))
         else:
-            pairs[path] = (Array(tree.arrays[path]), original.arrays[name].cells)
+            ours = Array(tree.arrays[path])
+            pairs[path] = (ours, _fitted(original.arrays[name], ours))
     report.different += compare_arrays(pairs)
     report.compared = len(pairs)
     files, workers = sorted(original.files), tree.root.concurrency
@@ -180,6 +182,22 @@ def _compare(tree: _Tree, original: Dataset, damaged: set[str], report: Report) 
     for path, is_same in zip(files, verdicts, strict=True):
         if not is_same:
             report.different.append(Finding(path, "this file is missing or not the source's"))
+
+
+def _fitted(source: ArrayNode, ours: Array) -> Cells:
+    """Image files are read without their t, c and z of length 1, so either side may lack those."""
+    cells, names = source.cells, tuple(source.dimension_names or ())
+    is_image = names[-2:] == ("y", "x") and set(names) <= set(AXIS_ORDER)
+    if not is_image or ours.ndim == len(names):
+        return cells
+    kept, places = (
+        [axis for axis, length in enumerate(shape) if length != 1 or axis >= len(shape) - 2]
+        for shape in (cells.shape, ours.shape)
+    )
+    if [cells.shape[axis] for axis in kept] != [ours.shape[axis] for axis in places]:
+        return cells
+    by_place = dict(zip(places, kept, strict=True))
+    return Arranged(cells, tuple(map(by_place.get, range(ours.ndim))))
 
 
 def _replaced_levels(tree: _Tree, original: Dataset) -> Iterator[str]:
