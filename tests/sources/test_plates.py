@@ -463,3 +463,8 @@ def test_decimals_in_names_get_a_pattern_that_orders_them(raw, out):
         sw.open_source(raw)
     image = sw.convert(sw.open_source(raw, pattern="s_{z}um.tif"), out)
     assert_array_equal(image["0"][...], values, strict=True)
+
+
+def test_a_counter_after_a_dot_is_no_decimal(raw, out):
+    values = write_stains(raw, {f"1.{n}": {} for n in range(1, 12)})
+    assert_array_equal(sw.convert(raw, out)["0"][...], values, strict=True)

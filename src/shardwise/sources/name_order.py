@@ -61,7 +61,8 @@ def _misordered_decimals(names: list[str], axis: str) -> str | None:
         return None
     numbers = [float(row[at]) for row in rows]
     pattern = "".join([*rows[0][:at], f"{{{axis}}}", *rows[0][at + 1 :]])
-    return None if numbers == sorted(numbers) else pattern
+    is_counter = len(set(numbers)) < len(numbers)  # As from scan1.1 to scan1.10.
+    return None if is_counter or numbers == sorted(numbers) else pattern
 
 
 def _guessed_pattern(names: list[str], axis: str) -> str:
