@@ -180,7 +180,9 @@ def test_bad_arguments(name, arguments, message, path, tmp_path):
     assert not (tmp_path / name).exists()
 
 
-@pytest.mark.parametrize("name", ["a.ome.tif", "a.TIFF", "a.nc/", "a.h5"])
+@pytest.mark.parametrize(
+    "name", ["a.ome.tif", "a.TIFF", "a.nc/", "a.h5", "a.png", "a.JPG", "a.svs"]
+)
 def test_convert_refuses_the_name_of_another_format(name, tmp_path):
     with pytest.raises(sw.ShardwiseError, match="shardwise export"):
         sw.convert(np.ones((2, 2)), f"{tmp_path}/{name}")

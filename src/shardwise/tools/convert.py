@@ -36,6 +36,13 @@ from shardwise.text import Size, parse_size
 from shardwise.threads import meanwhile
 from shardwise.tools.pack import ArchiveTarget, is_archive_name
 
+# Of formats that have no reader here, or are read only by their content.
+_OTHER_SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jp2", ".jxl", ".gif", ".bmp", ".webp", ".avif", ".heic"),
+    *(".svg", ".pdf", ".mp4", ".avi", ".mov", ".svs", ".ndpi", ".qptiff", ".lsm", ".dcm", ".nii"),
+    *(".fits", ".hdf", ".grib", ".grib2", ".mat", ".npz", ".csv", ".parquet", ".gz", ".tar"),
+)
+
 
 def convert(
     source: Any,
@@ -127,7 +134,8 @@ def convert(
 
 def check_folder_name(store: Store) -> None:
     """Refuse a name that promises a file of another format."""
-    if format_by_suffix(Path(str(store))):
+    name = Path(str(store))
+    if format_by_suffix(name) or name.suffix.lower() in _OTHER_SUFFIXES:
         raise ArgumentError(
             f"{store} is named like a file of another format, but would be a folder of Zarr. End "
             "the name in .zarr. For OME-TIFF, use `shardwise export` to a name ending in .ome.tif."
