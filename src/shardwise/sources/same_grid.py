@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardwise.copying.block_size import run_of_cells
 from shardwise.copying.dataset import Cells
@@ -27,21 +28,34 @@ def is_same_grid(one: Cells, other: Cells) -> bool:
     """Whether floats of one shape are equal to float32's precision.
 
     A grid that was computed has errors of the size of its largest number, even next to zero. A
-    shift by a tenth of its spacing is never taken for one.
+    shift by a third of its spacing is never taken for one, however large its numbers are.
     """
     if one.dtype.kind != "f":
         return False
     for box in _blocks(one):
         ours, theirs = (np.asarray(cells[box], np.float64) for cells in (one, other))
-        is_known = abs(ours) < 1e30  # Larger numbers mark missing values.
-        slack = abs(ours[is_known]).max(initial=0) * float(np.finfo(np.float32).eps)
-        if ours.ndim == 1:
-            gaps = abs(np.diff(ours[is_known]))
-            slack = np.minimum(slack, gaps[gaps > 0].min(initial=np.inf) / 10 + 1e-7 * abs(ours))
-        is_close = np.isclose(ours, theirs, rtol=0, atol=np.nan_to_num(slack), equal_nan=True)
-        if not is_close.all():
+        is_close = np.isclose(ours, theirs, rtol=0, atol=_slack(ours), equal_nan=True)
+        if not (is_close.all() or _rounds_to(ours, theirs) or _rounds_to(theirs, ours)):
             return False
     return True
+
+
+def _slack(grid: NDArray[np.float64]) -> NDArray[np.float64]:
+    known = np.where(abs(grid) < 1e30, grid, np.nan)  # Larger numbers mark missing values.
+    sizes = np.nan_to_num(abs(known))
+    slack = sizes.max(initial=0) * float(np.finfo(np.float32).eps)
+    steps = (abs(np.diff(known, axis=axis)) for axis in range(grid.ndim))
+    if gaps := [step[step > 0] for step in steps if (step > 0).any()]:
+        # On a curved grid, latitudes hardly change along one axis, or near a pole along any.
+        spacing = max(map(np.median, gaps))
+        finest = gaps[0].min() if grid.ndim == 1 else spacing
+        slack = np.minimum(min(slack, 0.3 * spacing), finest / 10 + 1e-7 * sizes)
+    return np.asarray(slack)
+
+
+def _rounds_to(exact: NDArray[np.float64], rounded: NDArray[np.float64]) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(exact.astype(np.float32), rounded, equal_nan=True)
 
 
 def _blocks(cells: Cells) -> Iterator[Box]:
