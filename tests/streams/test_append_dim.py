@@ -136,7 +136,7 @@ def test_files_with_a_single_value_of_another_coordinate(tmp_path, path):
     for step in range(3):
         years.isel(year=step).to_netcdf(tmp_path / f"{step}.nc")
     with pytest.warns(UserWarning, match="differ in year"):
-        sw.convert(tmp_path / "[01].nc", path, append_dim="year", fsync=False)
+        sw.convert(sw.open_source(tmp_path / "[01].nc"), path, append_dim="year", fsync=False)
     sw.convert(tmp_path / "2.nc", path, append_dim="year", fsync=False)
     xr.testing.assert_equal(opened(path), years)
 
@@ -376,3 +376,56 @@ def test_real_days_one_by_one_and_together(test_data, tmp_path):
         found = opened(tmp_path / target)
         for variable, values in expected.variables.items():
             assert_array_equal(found[variable].variable.set_dims(values.sizes), values, variable)
+
+
+@pytest.mark.parametrize("north", [4e5, 2.9e6, 9e6])
+@pytest.mark.parametrize("rank", [1, 2])
+def test_a_fine_grid_that_is_shifted_by_a_cell_is_another(rank, north, path):
+    rows = north + 0.3 * np.arange(12)
+    grid = xr.Variable(("lat", "lon"), np.add.outer(rows, 1e-4 * np.arange(30)))
+    grid = grid if rank == 2 else grid[:, 0]
+    append(days(0).assign_coords(north=grid), path)
+    for shift in (0.3, 0.15):
+        with pytest.raises(sw.ShardwiseError, match="'north' has other values"):
+            append(days(1).assign_coords(north=grid + shift), path)
+    with pytest.warns(UserWarning, match="north differs .* float32's precision"):
+        append(days(1).assign_coords(north=grid.astype("f4")), path)
+    xr.testing.assert_identical(opened(path), days(0, 1).assign_coords(north=grid))
+
+
+def ensemble(members):
+    whole = xr.concat([days(0, 1, shift=n) for n in range(len(members))], "member")
+    spans = np.add.outer(whole.time.values, np.array([0, 1], "m8[D]"))
+    whole = whole.assign_coords(member=members).assign(spans=(("time", "ends"), spans))
+    whole.time.attrs["bounds"], whole.time.encoding["units"] = "spans", "days since 2020-01-01"
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("members", "picks"),
+    [
+        ([1, 2, 3, 4], [1, 0, 3, 2]),
+        ([1, 2, 3, 4], [[1], [0], [3], [2]]),
+        ([1000, 850, 700, 500, 300, 200], [[2, 3], [0, 1], [5], [4]]),
+        (["a", "bb", "c", "ddd"], [0, 1, 2, 3]),
+    ],
+    ids=["single values", "an axis", "falling", "names"],
+)
+def test_files_are_joined_along_the_dimension_that_is_named(members, picks, tmp_path, path):
+    whole = ensemble(members)
+    for name, pick in zip(["a1", "a2", "b1", "b2"], picks, strict=True):
+        whole.isel(member=pick).to_netcdf(tmp_path / f"{name}.nc")
+    sw.convert(tmp_path / "a*.nc", path, append_dim="member", fsync=False)
+    assert shardwise("convert", tmp_path / "b*.nc", path, "--append-dim", "member").code == 0
+    xr.testing.assert_equal(opened(path), whole)
+
+
+def test_the_files_of_one_member_are_joined_along_time(tmp_path, path):
+    whole = ensemble([1, 2])
+    for member in range(2):
+        for day in range(2):
+            whole.isel(member=[member], time=[day]).to_netcdf(tmp_path / f"{member}-{day}.nc")
+        sw.convert(tmp_path / f"{member}-*.nc", path, append_dim="member", fsync=False)
+    xr.testing.assert_equal(opened(path), whole)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match="step 1 more"):
+        sw.convert(tmp_path / "*.nc", path, append_dim="member")

@@ -73,7 +73,8 @@ def command(
     source = sources if len(sources) > 1 else sources[0]
     meaning = options.parse_meaning(axes, scale, channels, pattern)
     source_options = options.parse_storage_options(source_option)
-    dataset = with_pyramid(open_dataset(source, source_options, **meaning), *pyramid)
+    opened = open_dataset(source, source_options, along=append_dim, **meaning)
+    dataset = with_pyramid(opened, *pyramid)
     target_options = options.parse_storage_options(target_option)
     access = Access(write=True)
     conversion = plan_conversion(

@@ -94,11 +94,12 @@ def open_dataset(
     scale: Any = None,
     channels: Any = None,
     pattern: Any = None,
+    along: str | None = None,
 ) -> Dataset:
     """As `open_source`. Each node has the attributes that it needs in Zarr v3."""
     for path in source if isinstance(source, list | tuple) else [source]:
         checked_location(path)
-    corrections = Corrections.parse(axes, scale, channels)
+    corrections = replace(Corrections.parse(axes, scale, channels), along=along)
     if pattern is not None and not (is_files(source) or _is_local(source)):
         raise ArgumentError("A pattern needs a local folder, a glob or a list of files.")
     if pattern is not None or is_files(source):
@@ -117,9 +118,9 @@ def open_dataset(
         return open_sliceable(source, corrections)
     elif isinstance(source, list | tuple):
         files = [file for url in source for file in _files_at(url, storage_options)]
-        dataset = open_in_bucket(files)
+        dataset = open_in_bucket(files, along)
     else:
-        dataset = _open_location(source, storage_options)
+        dataset = _open_location(source, storage_options, along)
     return corrected(dataset, corrections, dataset.where)
 
 
@@ -130,19 +131,19 @@ def is_files(source: Any) -> bool:
     return _is_local(source) and is_plain(source)
 
 
-def _open_location(source: Any, storage_options: StorageOptions) -> Dataset:
+def _open_location(source: Any, storage_options: StorageOptions, along: str | None) -> Dataset:
     """A URL means Zarr if there is any, and otherwise files."""
     if _is_url(source) and has_wildcard(source):
         with suppress(NotFoundError, ArgumentError):
             return _open_zarr(open_store(source, Access(), storage_options))
-        return open_in_bucket(_files_at(source, storage_options))
+        return open_in_bucket(_files_at(source, storage_options), along)
     store = open_store(source, Access(), storage_options)
     try:
         return _open_zarr(store)
     except NotFoundError:
         if not _is_url(source) or not (files := find_files(source, storage_options)):
             raise
-    return open_in_bucket(files)
+    return open_in_bucket(files, along)
 
 
 def _files_at(url: str, storage_options: StorageOptions) -> list[RemoteFile]:

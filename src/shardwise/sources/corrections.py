@@ -18,6 +18,7 @@ class Corrections:
     axes: tuple[str, ...] | None = None
     steps: Mapping[str, Quantity] = field(default_factory=dict)
     labels: tuple[str, ...] | None = None
+    along: str | None = None  # The dimension that joins netCDF or HDF5 files that differ in it.
 
     @classmethod
     def parse(cls, axes: Any, scale: Any, channels: Any) -> "Corrections":

@@ -16,7 +16,15 @@ from shardwise.format.documents import NODE_KEYS
 from shardwise.nodes.documents import JOURNAL_KEY
 from shardwise.sources import fingerprints
 from shardwise.sources.corrections import Corrections
-from shardwise.sources.formats import FORMAT_NAMES, Format, format_by_suffix, format_of, is_zip
+from shardwise.sources.formats import (
+    FORMAT_NAMES,
+    HDF5,
+    NETCDF,
+    Format,
+    format_by_suffix,
+    format_of,
+    is_zip,
+)
 from shardwise.sources.image import UNNAMED, ImageFile, SourceImage, images_dataset
 from shardwise.sources.name_order import warn_of_gap
 from shardwise.sources.planes import yokogawa
@@ -122,7 +130,8 @@ def _read(paths: list[Path], corrections: Corrections) -> Dataset:
     kind, whole = _one_format(paths), [os.path.abspath(path) for path in paths]
     warn_of_gap(paths)
     if not kind.holds_images:
-        return corrected(kind.load_reader()(whole), corrections, str(paths[0]))
+        joining = {"along": corrections.along} if kind in (NETCDF, HDF5) else {}
+        return corrected(kind.load_reader()(whole, **joining), corrections, str(paths[0]))
     file = read_stack(whole, kind.load_reader(), bool(corrections.axes))
     dataset = images_dataset(list(map(corrections.applied, file.images)), file.attributes)
     return _read_from(dataset, sorted(set(file.members) - set(whole)))

@@ -112,7 +112,7 @@ def convert(
         lambda: target if is_archive_name(target) else open_store(target, access, storage_options)
     )
     plan = plan_conversion(
-        with_pyramid(open_dataset(source), levels, coarsen),
+        with_pyramid(open_dataset(source, along=append_dim), levels, coarsen),
         found(),
         job,
         access,

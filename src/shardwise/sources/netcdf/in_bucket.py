@@ -71,7 +71,7 @@ def find_files(url: str, storage_options: StorageOptions) -> list[RemoteFile]:
     return [RemoteFile(place, e) for n in names if not is_stray(n) and (e := place.stat(n))]
 
 
-def open_in_bucket(files: Sequence[RemoteFile]) -> Dataset:
+def open_in_bucket(files: Sequence[RemoteFile], along: str | None = None) -> Dataset:
     for file in files:
         if format_by_suffix(Path(file.entry.key)) not in (NETCDF, HDF5, None):
             raise _refusal(file)
@@ -80,7 +80,7 @@ def open_in_bucket(files: Sequence[RemoteFile]) -> Dataset:
     if sum(file.entry.size for file in files) <= copies.room:
         run_all(copies.of, by_url.values(), _DOWNLOADS)
     return replace(
-        open_series(urls, lambda url: _read(by_url[url], copies)),
+        open_series(urls, lambda url: _read(by_url[url], copies), along),
         places=tuple(file.folder.child(file.entry.key) for file in by_url.values()),
         fingerprint=partial(sorted, [list(file.entry) for file in by_url.values()]),
     )

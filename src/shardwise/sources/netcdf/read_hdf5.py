@@ -43,8 +43,8 @@ class _Hdf5Cells:
             return values[..., *box[rank:]]
 
 
-def open_hdf5(paths: list[str]) -> Dataset:
-    return open_series(paths, read_hdf5)
+def open_hdf5(paths: list[str], along: str | None = None) -> Dataset:
+    return open_series(paths, read_hdf5, along)
 
 
 def read_hdf5(path: str) -> Contents:

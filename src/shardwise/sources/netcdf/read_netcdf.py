@@ -41,8 +41,8 @@ class _NetcdfCells:
             return np.asarray(variable[box or ...], self.dtype).reshape(box_shape(box))
 
 
-def open_netcdf(paths: list[str]) -> Dataset:
-    return open_series(paths, read_netcdf)
+def open_netcdf(paths: list[str], along: str | None = None) -> Dataset:
+    return open_series(paths, read_netcdf, along)
 
 
 def read_netcdf(path: str) -> Contents:

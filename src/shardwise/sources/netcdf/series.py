@@ -1,4 +1,4 @@
-"""One netCDF or HDF5 file, or many that are joined along time."""
+"""One netCDF or HDF5 file, or many that are joined along time or a dimension that is named."""
 
 import itertools
 import warnings
@@ -58,25 +58,28 @@ class _Unpacked:
         return encode(self.stored[box], own, self.dtype, self.terms, self.where)
 
 
-def open_series(paths: list[str], read: Callable[[str], Contents]) -> Dataset:
+def open_series(paths: list[str], read: Callable[[str], Contents], along: str | None) -> Dataset:
     files = list(map(read, paths))
-    contents = _joined(files) if len(files) > 1 else files[0]
+    contents = _joined(files, along) if len(files) > 1 else files[0]
     return Dataset(
         {path: variable.node() for path, variable in contents.variables.items()},
         {path: json_attributes(attributes) for path, attributes in contents.groups.items()},
     )
 
 
-def _joined(files: list[Contents]) -> Contents:
+def _joined(files: list[Contents], along: str | None) -> Contents:
     _check_same_variables(files)
-    if (dimension := _time_dimension(files[0])) is None:
-        files, dimension = list(map(_with_time_axis, files)), "time"
+    named = along if along and _differ_in(files, along) else None
+    found = named or _time_dimension(files[0])
+    dimension = "time" if found is None else found
+    if found is None or named:
+        files = [_with_axis(file, dimension) for file in files]
     meant = [with_inherited_units({n: v.attributes for n, v in f.variables.items()}) for f in files]
     columns = {
         name: _in_common_terms(files, name, [attributes[name] for attributes in meant])
         for name in files[0].variables
     }
-    order = _time_order(files, columns, dimension)
+    order = _time_order(files, columns, dimension, bool(named))
     files = [files[number] for number in order]
     columns = {name: [column[number] for number in order] for name, column in columns.items()}
     _warn_of_other_attributes(files, columns)
@@ -91,6 +94,17 @@ def _check_same_variables(files: list[Contents]) -> None:
                 f"Cannot join {file.path} to {first.path}: only one has {odd[0]!r}. "
                 "Pick the files of one series with a glob."
             )
+
+
+def _differ_in(files: list[Contents], dimension: str) -> bool:
+    """Whether they have a coordinate of that name, or a single value, and not all the same."""
+    return any(
+        len({(digest_of(part.cells), str(part.attributes.get("units"))) for part in parts}) > 1
+        for name in files[0].variables
+        if basename(name) == dimension
+        for parts in [[file.variables[name] for file in files]]
+        if all(part.dimensions in ((), (dimension,)) for part in parts)
+    )
 
 
 def _time_dimension(file: Contents) -> str | None:
@@ -114,10 +128,13 @@ def _is_clock(variable: Variable) -> bool:
 def of_the_moment(variables: _Facts) -> list[str]:
     """Those that get a time axis if there is none: times and data, but no other coordinates."""
     fixed = _coordinates(variables, but_for_times=True)
+    axes = {name: facts[1] for name, facts in variables.items() if facts[0] == (basename(name),)}
+    bounds = {str(attributes.get("bounds")) for attributes in axes.values()}
     return [
         name
-        for name, (dimensions, attributes) in variables.items()
-        if dimensions != (basename(name),) and (is_time(attributes) or name not in fixed)
+        for name, (_, attributes) in variables.items()
+        if name not in axes and basename(name) not in bounds
+        if is_time(attributes) or name not in fixed
     ]
 
 
@@ -137,10 +154,12 @@ def _facts(file: Contents) -> _Facts:
     return {name: (v.dimensions, v.attributes) for name, v in file.variables.items()}
 
 
-def _with_time_axis(file: Contents) -> Contents:
-    timed = {
-        name: _along(file.variables[name], "time", 0, 1) for name in of_the_moment(_facts(file))
-    }
+def _with_axis(file: Contents, dimension: str) -> Contents:
+    """A file that lacks the dimension is one step along it."""
+    if any(dimension in variable.dimensions for variable in file.variables.values()):
+        return file
+    names = [*of_the_moment(_facts(file)), *(n for n in file.variables if basename(n) == dimension)]
+    timed = {name: _along(file.variables[name], dimension, 0, 1) for name in names}
     return replace(file, variables=file.variables | timed)
 
 
@@ -211,7 +230,7 @@ def _common_time_terms(
 
 
 def _time_order(
-    files: list[Contents], columns: dict[str, list[Variable]], dimension: str
+    files: list[Contents], columns: dict[str, list[Variable]], dimension: str, is_named: bool
 ) -> list[int]:
     """Names such as "feb.nc" and "jan.nc" do not sort as their times do."""
     named_first = sorted(columns, key=lambda name: basename(name) != dimension)
@@ -221,6 +240,8 @@ def _time_order(
         if all(part.dimensions == (dimension,) for part in columns[name])
         and columns[name][0].cells.dtype.kind in "iuf"
     ]
+    if is_named:
+        lines = [name for name in lines if basename(name) == dimension]
     dated = [columns[name] for name in lines if _is_clock(columns[name][0])]
     clocks = dated or [columns[name] for name in lines if basename(name) == dimension]
     by_name = list(range(len(files)))
@@ -230,6 +251,8 @@ def _time_order(
         _Unpacked(p.cells, p.attributes, np.dtype("f8"), {}, file.path)[whole_box(p.cells.shape)]
         for file, p in zip(files, clocks[0], strict=True)
     ]
+    if is_named and not dated and any(len(own) > 1 and own[0] > own[-1] for own in times):
+        times = [-own for own in times]  # Such as pressure levels.
     order = sorted(by_name, key=lambda number: times[number].min(initial=np.inf))
     for before, after in itertools.pairwise(order):
         if times[after].min(initial=np.inf) <= times[before].max(initial=-np.inf):
