@@ -82,7 +82,7 @@ def open_source(
         >>> sw.convert(source, "image.zarr")["0"].shape
         (2, 4, 64, 48)
     """
-    meaning = {"axes": axes, "scale": scale, "channels": channels}
+    meaning: dict[str, Any] = {"axes": axes, "scale": scale, "channels": channels}
     return OpenedSource(open_dataset(source, storage_options, pattern=pattern, **meaning))
 
 
