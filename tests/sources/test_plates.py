@@ -468,3 +468,13 @@ def test_decimals_in_names_get_a_pattern_that_orders_them(raw, out):
 def test_a_counter_after_a_dot_is_no_decimal(raw, out):
     values = write_stains(raw, {f"1.{n}": {} for n in range(1, 12)})
     assert_array_equal(sw.convert(raw, out)["0"][...], values, strict=True)
+
+
+@pytest.mark.parametrize("date", ["2020-0{}-01", "2020010{}"])
+def test_dates_in_names_get_a_pattern_that_makes_them_times(raw, out, date):
+    values = write_stains(raw, {date.format(n): {} for n in (1, 2, 3)})
+    with pytest.warns(UserWarning, match="differ in their dates") as caught:
+        sw.open_source(raw)
+    image = sw.convert(sw.open_source(raw, pattern=str(caught[0].message).split("'")[1]), out)
+    assert image["0"].dimension_names == ("t", "y", "x")
+    assert_array_equal(image["0"][...], values, strict=True)

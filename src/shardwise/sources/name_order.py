@@ -13,6 +13,7 @@ _TOKEN = re.compile(rf"{_WELL.pattern}|[0-9]+|[A-Za-z]+|.")
 # Opera Phenix and Operetta name their files so.
 _HARMONY = re.compile(r"r\d+c\d+f\d+p\d+-ch\d+sk\d+fk1fl1")
 _DECIMAL = re.compile(r"([0-9]+\.[0-9]+)")
+_DATE = re.compile(r"(?<![0-9])(19|20)[0-9]{2}([-_]?)(0[1-9]|1[0-2])\2[0-3][0-9](?![0-9])")
 _PARTS_BY_WORD = {
     **dict.fromkeys(["t", "tp", "time", "timepoint"], "t"),
     **dict.fromkeys(["c", "ch", "chan", "channel", "w"], "c"),
@@ -42,6 +43,8 @@ def warn_of_other_axes(paths: Sequence[Path], axis: str) -> None:
         found = "have decimals that sort in another order"
     elif re.findall(r"\{(\w+)\}", pattern) not in ([], [axis]):
         found = f"do not seem to count {axis}"
+    elif axis != "t" and len({m and m[0] for m in map(_DATE.search, names)} - {None}) == len(names):
+        found, pattern = "differ in their dates", pattern.replace(f"{{{axis}}}", "{t}")
     else:
         return
     warnings.warn(
