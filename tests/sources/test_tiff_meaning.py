@@ -122,3 +122,33 @@ def test_evenly_spaced_planes_give_the_step_along_z(tif, out, depths, step):
     tifffile.imwrite(tif, counting((3, 2, 5, 6)), ome=True, metadata=metadata)
     (image,) = converted(tif, out)
     assert steps_of(image) == step
+
+
+def test_a_step_from_the_planes_has_the_unit_of_the_pixels(tif, out):
+    sizes = {f"PhysicalSize{a}{k}": v for a in "YX" for k, v in [("", 200), ("Unit", "nm")]}
+    metadata = {"axes": "ZYX", "Plane": {"PositionZ": [1.0, 1.5]}, **sizes}
+    tifffile.imwrite(tif, counting((2, 5, 6)), ome=True, metadata=metadata)
+    (multiscale,) = converted(tif, out)[0].attrs["ome"]["multiscales"]
+    assert {axis["unit"] for axis in multiscale["axes"]} == {"nanometer"}
+    assert multiscale["datasets"][0]["coordinateTransformations"][0]["scale"] == [500, 200, 200]
+
+
+@pytest.mark.parametrize("axes", ["tyxc", "tyxs", "tcyx"])
+@pytest.mark.parametrize("files", [1, 2])
+def test_axes_name_a_colour_file_in_the_order_that_tifffile_reads(tmp_path, out, axes, files):
+    values = counting((2, 5, 6, 3)).astype("u1")
+    for number, part in enumerate([values] if files == 1 else values):
+        tifffile.imwrite(tmp_path / f"{number}.tif", part, photometric="rgb")
+    (image,) = converted(sw.open_source(tmp_path / "*.tif", axes=axes), out)
+    assert_array_equal(image["0"][...], np.moveaxis(values, -1, 1), strict=True)
+    assert channels_of(image) == ["red", "green", "blue"]
+
+
+def test_the_numbers_of_planes_are_no_names_of_channels(tmp_path, out):
+    values = counting((2, 2, 5, 6), "u2")
+    for z, planes in enumerate(values, 1):
+        metadata = {"axes": "CYX", "Labels": [f"c:{c}/2 z:{z}/2 - yeast" for c in (1, 2)]}
+        tifffile.imwrite(tmp_path / f"z{z}.tif", planes, imagej=True, metadata=metadata)
+    (image,) = converted(tmp_path / "*.tif", out)
+    assert_array_equal(image["0"][...], values.swapaxes(0, 1), strict=True)
+    assert channels_of(image) == ["0", "1"]

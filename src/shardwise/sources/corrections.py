@@ -10,7 +10,13 @@ from shardwise.errors import ArgumentError
 from shardwise.format.ome import AXIS_ORDER
 from shardwise.ome.calibration import RGBA, Calibration, Channel, padded, with_samples
 from shardwise.ome.units import Quantity, parse_step
-from shardwise.sources.image import SAMPLES, SourceImage, in_ome_order, without_single_axes
+from shardwise.sources.image import (
+    SAMPLES,
+    SourceImage,
+    arranged,
+    in_ome_order,
+    without_single_axes,
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,10 @@ class Corrections:
             image = without_single_axes(image)
         if not self.axes:
             return image
+        if image.is_interleaved and self.axes[-2:] != tuple(image.axes[-2:]):
+            *outer, samples, rows, columns = range(len(image.axes))
+            order = [*outer, rows, columns, samples]
+            image = arranged(image, order, [image.axes[n] for n in order])
         stated = ", ".join(image.axes)
         self.check_rank(image.levels[0].shape, image.where, stated)
         plane = {b for a, b in zip(image.axes, self.axes, strict=True) if a in ("y", "x")}
@@ -59,7 +69,7 @@ class Corrections:
                 f"{''.join(self.axes)!r}, its rows or columns become another axis.",
                 stacklevel=2,
             )
-        renamed = replace(image, axes=self.axes)
+        renamed = replace(image, axes=self.axes, is_interleaved=False)
         is_alike = channel_count(renamed) == channel_count(image)
         channels = (is_alike and image.calibration.channels) or _colors(renamed)
         return replace(renamed, calibration=replace(image.calibration, channels=channels))

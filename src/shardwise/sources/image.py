@@ -35,6 +35,7 @@ class SourceImage:
     missing: float | None = None  # The value of cells that hold no measurement.
     attributes: Document = field(default_factory=dict)  # Of its group, beside "ome".
     is_thumbnail: bool = False  # Or a slide's label. Those are left out of a stack of files.
+    is_interleaved: bool = False  # The source's own order has the third axis from the end last.
 
 
 @dataclass(frozen=True)

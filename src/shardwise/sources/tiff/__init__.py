@@ -54,7 +54,10 @@ def _image(file: Any, series: Any, field: Field, path: str) -> SourceImage:
     calibration, name = calibration_of(file, series, field, path)
     is_preview = series.keyframe.is_reduced or (series.kind != "ome" and name in _PREVIEWS)
     missing = nodata_of(series.keyframe)
-    return SourceImage(path, field.levels, field.axes, calibration, name, missing, {}, is_preview)
+    is_interleaved = min(series.keyframe.shaped[2:]) > 1
+    return SourceImage(
+        path, field.levels, field.axes, calibration, name, missing, {}, is_preview, is_interleaved
+    )
 
 
 def _were_appended(images: list[SourceImage]) -> bool:

@@ -28,6 +28,7 @@ _RESOLUTION_UNITS = {2: "inch", 3: "centimeter", 4: "millimeter", 5: "micrometer
 _DEFAULT_DPI = (1, 72, 96, 100, 120, 144, 150, 180, 200, 240, 300, 350, 600)
 _COLORED = (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
 _GEO_UNITS = {9001: "meter", 9002: "foot"}
+_PLANE_LABEL = re.compile(r"c:\d+/\d+")  # Bio-Formats numbers planes so: "c:1/2 t:3/9 - name".
 _BAND_NAME = re.compile(r'<Item name="DESCRIPTION" sample="(\d+)"[^>]*>([^<]*)<')
 
 
@@ -155,6 +156,7 @@ def _imagej(page: Any, stated: Document, field: Field) -> Calibration:
     colors = [hex_color(table[:, -1].tolist()) for table in tables]
     # Each plane has a label. It names the channel if that has the same in all its planes.
     labels = np.ravel(stated.get("Labels", [])).tolist()
+    labels = [None if _PLANE_LABEL.match(str(label)) else label for label in labels]
     is_by_channel = count > 1 and labels == labels[:count] * (len(labels) // count)
     pairs = zip_longest(labels[:count] if is_by_channel else (), colors)
     return Calibration(steps, position, [Channel(label, color) for label, color in pairs])

@@ -139,7 +139,8 @@ def ome_calibration(image: Element, path: str) -> Calibration:
         times = filter(None, (_quantity(plane.attrib, "DeltaT", "s") for plane in firsts))
         steps |= time_step([time.to("second") or 0 for time in times], path)
     if "z" not in steps:
-        steps |= _focus_step([plane for plane in planes if _plane_index(plane)[::2] == (0, 0)])
+        stack = [plane for plane in planes if _plane_index(plane)[::2] == (0, 0)]
+        steps |= _focus_step(stack, steps.get("x", Quantity(1)).unit)
     # The schema's default unit is the stage's own. Writers that name none mean micrometres.
     stated = [(plane.attrib, "Position") for plane in planes[:1]]
     stated += [(label.attrib, "") for label in image.findall("{*}StageLabel")]
@@ -152,13 +153,17 @@ def ome_calibration(image: Element, path: str) -> Calibration:
     return Calibration(steps, position, list(map(_channel, pixels.findall("{*}Channel"))))
 
 
-def _focus_step(stack: list[Element]) -> dict[str, Quantity]:
-    """The step along z, if the positions of a stack's planes are evenly spaced."""
+def _focus_step(stack: list[Element], unit: str | None) -> dict[str, Quantity]:
+    """The step along z, if the positions of a stack's planes are evenly spaced.
+
+    It has the pixels' `unit` if that is a length, since viewers take one unit for all of space.
+    """
+    unit = unit if Quantity(1, unit).to("meter") else "micrometer"
     positions = (_quantity(plane.attrib, "PositionZ", "µm") for plane in stack)
-    gaps = np.diff(np.array([at and at.to("micrometer") for at in positions], float))
+    gaps = np.diff(np.array([at and at.to(unit) for at in positions], float))
     is_whole = [_plane_index(plane)[1] for plane in stack] == list(range(len(stack)))
     if is_whole and len(gaps) and (abs(gaps - (step := gaps.mean())) < abs(step) / 10).all():
-        return {"z": Quantity(round(abs(float(step)), 9), "micrometer")}
+        return {"z": Quantity(float(f"{abs(step):.9g}"), unit)}
     return {}
 
 
