@@ -429,3 +429,10 @@ def test_the_files_of_one_member_are_joined_along_time(tmp_path, path):
     xr.testing.assert_equal(opened(path), whole)
     with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match="step 1 more"):
         sw.convert(tmp_path / "*.nc", path, append_dim="member")
+
+
+def test_members_share_a_time_axis_of_one_step(path):
+    whole = ensemble([1, 2]).isel(time=[0])
+    for member in range(2):
+        sw.write_dataset(whole.isel(member=[member]), path, append_dim="member", fsync=False)
+    xr.testing.assert_equal(opened(path), whole)

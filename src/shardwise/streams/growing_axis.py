@@ -94,6 +94,8 @@ def _with_dates_along(dataset: Dataset, dim: str) -> Dataset:
         and math.prod(node.cells.shape) == 1
         and dim not in names_of(node)
         if (coordinate := coordinate_of(path, dim, arrays))
+        # The members of an ensemble share their time axis, however short it is.
+        if names_of(node) != (basename(path),) or is_time(arrays[coordinate].attributes)
     }
     if dates:
         warnings.warn(
