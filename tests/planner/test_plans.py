@@ -289,3 +289,22 @@ def test_in_a_hierarchy_a_dict_goes_by_names_and_a_tuple_by_rank():
         chunks({"y": 4})
     with pytest.raises(ArgumentError, match=r"reads: .* fits no array"):
         plan_dataset(dataset, reads=[(1, 1, 1, 1)])
+
+
+@pytest.mark.parametrize("four", [4, np.array(4)])
+def test_one_number_serves_every_axis(tmp_path, four):
+    values = counting((600, 600))
+    array = sw.convert(values, tmp_path / "a", chunks=four, shards=np.array(600))
+    assert (array.chunks, array.shards) == ((4, 4), (600, 600))
+    assert np.array_equal(array.read_crops([[1, 2]], four), [values[1:5, 2:6]])
+    assert sw.create_array(tmp_path / "b", shape=four, dtype="u1").shape == np.zeros(four).shape
+    for name, reads, shape in [("c", four, (4, 4)), ("d", (four, 600), (4, 600))]:
+        planned = sw.plan_layout(values.shape, values.dtype, reads=shape)
+        assert sw.convert(values, tmp_path / name, reads=reads).chunks == planned.chunks
+
+
+@pytest.mark.parametrize("wrong", [np.array(2.5), np.ones((2, 2), int)])
+@pytest.mark.parametrize("name", ["shape", "reads", "writes", "max_files"])
+def test_arrays_that_are_no_lengths_are_named(name, wrong):
+    with pytest.raises(ArgumentError, match=name):
+        sw.plan_layout(**{"shape": (8, 8), "dtype": "u1", name: wrong})

@@ -21,7 +21,7 @@ from shardwise.copying.text_size import STRING_BYTES, layout_dtype
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.write import shard_workers
 from shardwise.errors import ArgumentError
-from shardwise.format.axes import Names, PerAxis, spelled
+from shardwise.format.axes import Names, PerAxis, is_sequence, spelled, whole_number
 from shardwise.format.dtypes import has_fixed_size
 from shardwise.format.geometry import Shape, box_shape, grid_shape, whole_box
 from shardwise.jobs.runner import Job
@@ -194,8 +194,7 @@ class _Outline(NamedTuple):
         if isinstance(value, Mapping):
             known = (*(self.names or ()), *range(-rank, rank))
             return all(spelled(axis, self.names) in known for axis in value)
-        is_shape = isinstance(value, Sequence | np.ndarray) and not isinstance(value, str)
-        return not is_shape or len(value) == rank
+        return not is_sequence(value) or len(value) == rank
 
     def __str__(self) -> str:
         return f"axes {tuple(self.names)}" if self.names else f"{len(self.shape)} unnamed axes"
@@ -231,6 +230,8 @@ def plan_dataset(
         gather: Callable[..., Needs] = gather_needs
         if grows and outline.names and grows in outline.names:
             gather = functools.partial(appended_needs, outline.names.index(grows))
+        # Beside its weight, a bare number would look like the first length of a shape.
+        fitting = [pair for pair in pairs if outline.takes(pair[0])]
         return gather(
             outline.shape,
             outline.dtype,
@@ -238,7 +239,7 @@ def plan_dataset(
             shards if outline.takes(shards) else "auto",
             outline.names,
             storage,
-            reads=[pair for pair in pairs if outline.takes(pair[0])],
+            reads=fitting if whole_number(reads) is None else reads,
             writes=writes if outline.takes(writes) else None,
         )
 

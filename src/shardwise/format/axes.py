@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, SupportsIndex
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +16,21 @@ Names = Sequence[str | None] | None
 PerAxis = int | Sequence[int | None] | Mapping[Any, int | None]
 
 
+def whole_number(value: Any) -> int | None:
+    """None for anything else. Every NumPy array has an `__index__`, which most of them refuse."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        return None
+
+
+def is_sequence(value: Any) -> bool:
+    """Whether `value` has an entry for each axis. A 0-d array is one number."""
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, str)
+
+
 def spelled(axis: Axis, names: Names) -> Axis:
     """An axis as `names` has it. "Y" still means the axis that became an image's "y"."""
     is_letter = isinstance(axis, str) and len(axis) == 1 and axis not in (names or ())
@@ -26,8 +41,8 @@ def axis_number(axis: Axis, rank: int, names: Names, what: str = "axis") -> int:
     axis = spelled(axis, names)
     if isinstance(axis, str) and names and list(names).count(axis) == 1:
         return list(names).index(axis)
-    if isinstance(axis, SupportsIndex) and -rank <= operator.index(axis) < rank:
-        return operator.index(axis) % rank
+    if (number := whole_number(axis)) is not None and -rank <= number < rank:
+        return number % rank
     known = f"axes {tuple(names)}" if names else f"{rank} axes and no dimension names"
     raise ArgumentError(f"{what}: there is no axis {axis!r}; the array has {known}.")
 
@@ -42,13 +57,11 @@ def per_axis(
         if len(by_number) < len(value):
             raise ArgumentError(f"{what}: {dict(value)} names one axis twice.")
         lengths = [by_number.get(axis) for axis in range(rank)]
-    elif isinstance(value, Sequence | np.ndarray) and not isinstance(value, str):
-        lengths = list(value)
     else:
-        lengths = [value] * rank
+        lengths = _entries(value, rank)
     if len(lengths) != rank:
         raise ArgumentError(f"{what}: {value!r} has {len(lengths)} lengths for {rank} axes.")
-    if not all(n is None or (isinstance(n, SupportsIndex) and int(n) >= least) for n in lengths):
+    if not all(n is None or _is_length(n, least) for n in lengths):
         raise ArgumentError(f"{what}: {value!r} needs whole numbers of at least {least}.")
     return tuple(None if n is None else operator.index(n) for n in lengths)
 
@@ -60,7 +73,15 @@ def shape_per_axis(value: PerAxis, whole: Shape, names: Names, what: str, least:
 
 
 def as_shape(value: int | Sequence[int], what: str = "shape") -> Shape:
-    lengths = list(value) if isinstance(value, Sequence | np.ndarray) else [value]
-    if not all(isinstance(n, SupportsIndex) and int(n) >= 0 for n in lengths):
+    lengths = _entries(value, 1)
+    if not all(_is_length(n, 0) for n in lengths):
         raise ArgumentError(f"{what}: {value!r} needs whole numbers of at least 0.")
     return tuple(map(operator.index, lengths))
+
+
+def _entries(value: Any, count: int) -> list[Any]:
+    return list(value) if is_sequence(value) else [value] * count
+
+
+def _is_length(value: Any, least: int) -> bool:
+    return (number := whole_number(value)) is not None and number >= least

@@ -5,13 +5,13 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, SupportsIndex
+from typing import Any, Literal
 
 import numpy as np
 
 from shardwise.errors import ArgumentError
 from shardwise.format import limits
-from shardwise.format.axes import Names, PerAxis, per_axis
+from shardwise.format.axes import Names, PerAxis, per_axis, whole_number
 from shardwise.format.geometry import Geometry, Shape, ceil_div
 from shardwise.layout.cost_model import StorageKind, storage_named
 from shardwise.layout.read_patterns import Reads, likely_reads, resolve_reads
@@ -143,7 +143,7 @@ def best_layouts(
 ) -> list[Layout]:
     """A layout for each array. Together with `other_files` they stay within `max_files`."""
     if max_files is not None:
-        if not isinstance(max_files, SupportsIndex) or max_files < 1:
+        if (whole_number(max_files) or 0) < 1:
             raise ArgumentError(f"max_files is {max_files!r}; expected a whole number above 0.")
         mean_nbytes = sum(needs.nbytes for needs in arrays) // max_files
         arrays = [_for_shards_of(min(mean_nbytes, needs.nbytes), needs) for needs in arrays]

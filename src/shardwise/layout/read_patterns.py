@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from shardwise.errors import ArgumentError
-from shardwise.format.axes import Names, PerAxis, per_axis, shape_per_axis
+from shardwise.format.axes import Names, PerAxis, per_axis, shape_per_axis, whole_number
 from shardwise.format.geometry import Shape
 
 # A shape or a preset's name, alone or as (shape, weight), or a list of these.
@@ -78,7 +78,7 @@ def _plane_and_colors(shape: Shape, lowered: list[str]) -> tuple[list[int], list
 
 
 def _is_length(value: Any) -> bool:
-    return value is None or isinstance(value, Real)
+    return value is None or isinstance(value, Real) or whole_number(value) is not None
 
 
 def _is_given(entry: Any) -> bool:
