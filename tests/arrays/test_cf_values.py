@@ -70,6 +70,39 @@ def test_times_are_counted_in_the_arrays_units(path):
     assert_array_equal(decoded(path)[2:], dates)
 
 
+def step(number, units):
+    lat = ("lat", [10.0, 20.0], {"units": ["degrees_north", "degree_N"][number]})
+    values = (("t", "lat"), [[number, 0.5]], {"units": units})
+    return xr.Dataset({"v": values}, {"t": [number], "lat": lat})
+
+
+@pytest.mark.parametrize(
+    "units",
+    [
+        ("K", "kelvin"),
+        ("degree_east", "degreesE"),
+        ("millibars", "hPa"),
+        ("m s**-1", "meters/s"),
+        ("kg/m^2/s", "kg m-2 s-1"),
+    ],
+)
+def test_a_unit_may_be_spelled_in_another_way(path, units):
+    steps = [step(number, each) for number, each in enumerate(units)]
+    for each in steps:
+        sw.write_dataset(each, path, append_dim="t")
+    xr.testing.assert_identical(xr.open_zarr(path).load(), xr.concat(steps, "t"))
+
+
+@pytest.mark.parametrize(
+    "units",
+    [("degree_N", "degree_E"), ("Pa", "hPa"), ("m/s", "m s"), ("m/s2", "m/s"), ("10^3 m", "103 m")],
+)
+def test_other_units_are_refused(path, units):
+    sw.write_dataset(step(0, units[0]), path, append_dim="t")
+    with pytest.raises(sw.ShardwiseError, match="not in"):
+        sw.write_dataset(step(1, units[1]), path, append_dim="t")
+
+
 def test_dates_of_a_model_calendar(path):
     date = cftime.Datetime360Day(2001, 2, 30)
     array = variable(path, {"units": "days since 2000-01-01", "calendar": "360_day"})

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwise.errors import ArgumentError, needs_extra
+from shardwise.format.cf_units import usual_units
 from shardwise.format.documents import to_json
 
 _CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
@@ -32,9 +33,10 @@ def is_time(attributes: Mapping[str, Any]) -> bool:
 
 
 def time_terms(attributes: Mapping[str, Any]) -> tuple[str, str]:
-    """The units, and the calendar by its usual name."""
+    """The units and the calendar, each in its usual spelling."""
     calendar = str(to_json(attributes.get("calendar", "standard"))).lower()
-    return str(to_json(attributes.get("units", ""))), _CALENDARS.get(calendar, calendar)
+    units = str(to_json(attributes.get("units", "")))
+    return units if is_time(attributes) else usual_units(units), _CALENDARS.get(calendar, calendar)
 
 
 def with_inherited_units(variables: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
