@@ -1,13 +1,16 @@
 """Reads where each call waits: how many are in flight, and what failures leave. All on one core."""
 
 import errno
+import gc
 import os
 import shutil
 import signal
 import threading
 import time
+from contextlib import suppress
 from unittest import mock
 
+import numcodecs
 import numpy as np
 import psutil
 import pytest
@@ -161,6 +164,45 @@ def test_signals_and_forks_in_the_middle_of_a_read(path):
     reader.join()
     assert_array_equal(results, [VALUES])
     assert [os.waitpid(pid, 0)[1] for pid in (*children, child)] == [0, 0]
+
+
+@on_file_server
+def test_ctrl_c_during_any_call_leaves_no_file_open(path):
+    values = VALUES[:8, :8]
+    array = store(path / "ours", values)
+    zarr.create_array(path / "bz2", data=values, zarr_format=2, compressors=numcodecs.BZ2())
+    calls = [
+        lambda: assert_array_equal(sw.open(path / "bz2")[...], values),
+        lambda: sw.open(path / "ours", "r+").__setitem__(0, values[0]),
+    ]
+    for call in calls:
+        call()
+    server, main = serve(path, 0.005), threading.get_ident()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.collect()
+    gc.freeze()  # This makes the later collections quick.
+    descriptors = psutil.Process().num_fds()
+
+    def interrupt(count, ended):
+        while server.calls < count and not ended.wait(0.001):
+            pass
+        signal.pthread_kill(main, signal.SIGINT)
+
+    for call in calls:
+        server.count_anew()
+        call()
+        for count in range(1, server.calls):
+            server.count_anew()
+            thread = threading.Thread(target=interrupt, args=(count, ended := threading.Event()))
+            with suppress(KeyboardInterrupt):
+                thread.start()
+                call()
+                ended.set()
+                time.sleep(60)
+            thread.join()
+            gc.collect()
+            assert psutil.Process().num_fds() == descriptors, count
+    assert_array_equal(array[...], values)
 
 
 @on_file_server

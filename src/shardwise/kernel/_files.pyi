@@ -2,9 +2,13 @@ from typing import final
 
 @final
 class Descriptor:
-    """Closes `fd` with its last user. A `__del__` in Python would swallow a Ctrl-C."""
+    """Opens a file, and closes it with its last user at the latest.
 
-    def __init__(self, fd: int) -> None: ...
+    In Python, a Ctrl-C during `os.open` would lose its result, and `__del__` would swallow one.
+    """
+
+    def __init__(self, path: str, flags: int) -> None: ...
+    def close(self) -> None: ...
     @property
     def fd(self) -> int: ...
 

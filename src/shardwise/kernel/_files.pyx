@@ -24,8 +24,14 @@ cdef class Descriptor:
     def __cinit__(self):
         self.fd = -1
 
-    def __init__(self, int fd):
-        self.fd = fd
+    def __init__(self, path, flags):
+        self.fd = os.open(path, flags, 0o666)
+
+    def close(self):
+        cdef int fd = self.fd
+        self.fd = -1
+        if fd >= 0:
+            os.close(fd)
 
     def __dealloc__(self):
         if self.fd >= 0:

@@ -3,10 +3,17 @@
 import functools
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from typing import TYPE_CHECKING
 
-from shardwise.kernel._files import flush
+from shardwise.kernel._files import Descriptor, flush
 from shardwise.stores.base import ANY_VERSION, Commit, Conflict, Part, Version
 from shardwise.stores.local.files import file_version, joined, reserve, write_part
 from shardwise.stores.local.locks import locked
@@ -73,14 +80,12 @@ def _scratch_file(store: "LocalStore", path: str, alone: bool) -> Iterator[tuple
         scratch = path + (LOCK_SUFFIX if alone else f".{os.urandom(6).hex()}{TEMPORARY_SUFFIX}")
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
-            fd = os.open(scratch, flags, 0o666)
+            file = Descriptor(scratch, flags)
         except FileExistsError:  # A killed writer left it, who may have been another user.
             os.unlink(scratch)
-            fd = os.open(scratch, flags, 0o666)
-        try:
-            yield fd, scratch
-        finally:
-            os.close(fd)
+            file = Descriptor(scratch, flags)
+        with closing(file):
+            yield file.fd, scratch
 
 
 def _commit(

@@ -38,7 +38,7 @@ class File:
 
     def __init__(self, path: str, *, reopen: bool = False, flags: int = 0) -> None:
         """A file server's client may cache what `stat` says, but asks again on `reopen`."""
-        self._owner = Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK | flags))
+        self._owner = Descriptor(path, os.O_RDONLY | os.O_NONBLOCK | flags)
         self.fd = self._owner.fd
         status = os.fstat(self.fd)
         self.path, self.reopen, self.base, self.size = path, reopen, 0, status.st_size

@@ -14,12 +14,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from shardwise.errors import StoreError
-from shardwise.kernel._files import size_if_same
+from shardwise.kernel._files import Descriptor, size_if_same
 from shardwise.stores.strays import LOCK_SUFFIX
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
-_open_locks: set[int] = set()
+_open_locks: set[Descriptor] = set()
 # A fork takes all of these, so that the child knows every descriptor that it inherits. With one
 # for all paths, writers would wait for a file server in turn.
 _no_fork = [threading.RLock() for _ in range(256)]
@@ -84,8 +84,9 @@ def _holding(path: str, flags: int, wait: bool) -> Iterator[int]:
     """The lock is shared if the file is opened for reading only."""
     no_fork = _no_fork[hash(path) % len(_no_fork)]
     with no_fork:
-        fd = os.open(path, flags | os.O_NOFOLLOW, 0o666)
-        _open_locks.add(fd)
+        file = Descriptor(path, flags | os.O_NOFOLLOW)
+        _open_locks.add(file)
+    fd = file.fd
     try:
         try:
             _set_lock(fd, fcntl.F_RDLCK if flags == os.O_RDONLY else fcntl.F_WRLCK, wait)
@@ -102,8 +103,8 @@ def _holding(path: str, flags: int, wait: bool) -> Iterator[int]:
             _set_lock(fd, fcntl.F_UNLCK)
     finally:
         with no_fork:
-            _open_locks.discard(fd)
-            os.close(fd)
+            _open_locks.discard(file)
+            file.close()
 
 
 def _set_lock(fd: int, kind: int, wait: bool = True) -> None:
@@ -128,7 +129,7 @@ def _size_at(path: str, fd: int) -> int | None:
 def _drop_inherited_locks() -> None:
     """A child shares its parent's locks: unlocking would free them, and keeping would block."""
     while _open_locks:
-        os.close(_open_locks.pop())
+        _open_locks.pop().close()
     _after_fork()
 
 

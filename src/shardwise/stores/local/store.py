@@ -5,10 +5,10 @@ import itertools
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 
 from shardwise.errors import ShardwiseError, StoreError
-from shardwise.kernel._files import Latency
+from shardwise.kernel._files import Descriptor, Latency
 from shardwise.stores.base import (
     ANY_VERSION,
     Access,
@@ -173,14 +173,11 @@ class LocalStore(Store):
         path = f"{self.root}/{name}"
         with self.reporting("write", name):
             self.make_folder(os.path.dirname(path))
-            fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-            try:
-                end = os.lseek(fd, 0, os.SEEK_END)  # `copy_file_range` refuses O_APPEND.
+            with closing(Descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW)) as file:
+                end = os.lseek(file.fd, 0, os.SEEK_END)  # `copy_file_range` refuses O_APPEND.
                 if self.mount.gains_by_reserving and isinstance(parts, Sequence):
-                    reserve_bytes(fd, end, sum(map(part_length, parts)))
-                write_parts(fd, parts)
-            finally:
-                os.close(fd)
+                    reserve_bytes(file.fd, end, sum(map(part_length, parts)))
+                write_parts(file.fd, parts)
 
     def link(self, name: str, key: str) -> bool:
         """Make a temporary file the value of `key` as well. False if there are no hard links."""
@@ -241,14 +238,14 @@ class LocalStore(Store):
     def sync_folder(self, folder: str) -> None:
         if not self.access.fsync:
             return
-        fd = os.open(folder, os.O_RDONLY)
+        file = Descriptor(folder, os.O_RDONLY)
         try:
-            os.fsync(fd)
+            os.fsync(file.fd)
         except OSError as error:
             if error.errno != errno.EINVAL:  # Some network file systems cannot sync a folder.
                 raise
         finally:
-            os.close(fd)
+            file.close()
 
     @contextmanager
     def reporting(self, verb: str, key: str) -> Iterator[None]:
@@ -271,7 +268,7 @@ def _entry(key: str, status: os.stat_result) -> Entry:
 def _refresh_folder(folder: str) -> None:
     """Opening a folder makes an NFS client ask the server whether it has changed."""
     try:
-        os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+        Descriptor(folder, os.O_RDONLY | os.O_DIRECTORY).close()
     except FileNotFoundError:
         _refresh_folder(os.path.dirname(folder))
     except (NotADirectoryError, PermissionError):
