@@ -26,7 +26,7 @@ os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 def run_all(function: Callable[[T], object], items: Iterable[T], workers: int) -> None:
-    """Call `function` on each item, `workers` at a time, and raise the first failure.
+    """Call `function` on each item, `workers` at a time, and raise Ctrl-C or the first failure.
 
     The caller works too, so nested calls cannot deadlock. No call outlives this one.
     """
@@ -68,7 +68,10 @@ def run_all(function: Callable[[T], object], items: Iterable[T], workers: int) -
             if not helper.cancel():
                 helper.result()
     if failures:
-        raise failures[0]
+        try:
+            raise min(failures, key=lambda error: isinstance(error, Exception))
+        finally:  # Their frames hold this list, and the cycle would keep those frames' files open.
+            failures[:] = [CancelledError()]
 
 
 def stop_if_cancelled() -> None:

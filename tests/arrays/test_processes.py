@@ -1,10 +1,14 @@
 """Threads, forks, signals and open files."""
 
+import gc
 import itertools
 import multiprocessing
 import operator
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import threading
+import weakref
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -12,7 +16,7 @@ from numpy.testing import assert_array_equal
 from support.arrays import counting, stored
 from support.processes import run_python
 
-from shardwise.threads import run_all
+from shardwise.threads import run_all, stop_if_cancelled
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
@@ -125,6 +129,40 @@ def test_ctrl_c_at_any_line_leaves_later_calls_working():
         if not was_interrupted:
             break
     assert last > 10
+
+
+def test_ctrl_c_is_not_lost_behind_another_threads_error():
+    both, caller = threading.Barrier(2), threading.get_ident()
+
+    def fail(_):
+        both.wait(60)
+        if threading.get_ident() != caller:
+            raise OSError
+        while True:
+            try:
+                stop_if_cancelled()
+            except CancelledError:
+                raise KeyboardInterrupt from None
+
+    with pytest.raises(KeyboardInterrupt):
+        run_all(fail, range(2), 2)
+
+
+def test_what_a_failed_call_held_is_freed_without_the_collector():
+    held = []
+
+    def fail(_):
+        values = np.zeros(1)
+        held.append(weakref.ref(values))
+        raise OSError
+
+    gc.disable()
+    try:
+        with suppress(OSError):
+            run_all(fail, [0], 1)
+        assert held[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_many_files_under_a_low_limit_of_descriptors(path):
