@@ -1,6 +1,7 @@
 """Values keep their meaning on their way into packed and timed arrays. xarray reads them back."""
 
 import json
+import warnings
 import zlib
 
 import cftime
@@ -91,6 +92,16 @@ def test_a_unit_may_be_spelled_in_another_way(path, units):
     for each in steps:
         sw.write_dataset(each, path, append_dim="t")
     xr.testing.assert_identical(xr.open_zarr(path).load(), xr.concat(steps, "t"))
+
+
+def test_files_that_spell_a_unit_in_two_ways_join_without_a_warning(tmp_path):
+    steps = [step(number, each).rename(t="time") for number, each in enumerate(["K", "kelvin"])]
+    for number, each in enumerate(steps):
+        each.to_netcdf(tmp_path / f"{number}.nc")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The files differ")
+        sw.convert(f"{tmp_path}/*.nc", tmp_path / "all")
+    xr.testing.assert_identical(xr.open_zarr(tmp_path / "all").load(), xr.concat(steps, "time"))
 
 
 @pytest.mark.parametrize(

@@ -154,6 +154,7 @@ def test_ome_zarr_06_stays_06(path, out):
         ({"levels": 0}, "levels is 0"),
         ({"levels": 10**9}, "from 1 to 64"),
         ({"levels": 2.5}, "levels is 2.5"),
+        ({"levels": np.array([2, 2])}, "levels is array"),
         ({"coarsen": 1}, "at least 2"),
         ({"coarsen": 0}, "at least 1"),
         ({"coarsen": 1.5}, "whole numbers"),

@@ -219,6 +219,7 @@ def test_bad_input(source, tmp_path):
         (lambda x: (x, 3), source, out, {}, "returned a tuple"),
         (np.copy, source, {"a": out, "b": out / "b"}, {}, "overlap"),
         (np.copy, source, out, {"zoom": 2}, r"\(3, 16, 24\) was expected"),
+        (np.copy, source, out, {"zoom": np.array(2)}, r"\(3, 16, 24\) was expected"),
         (np.copy, source, out, {"zoom": 1 / 8}, "zoom of 1/8 cuts a pixel of .* length is 20"),
         (np.copy, source, out, {"zoom": 0.5, "overlap": 3}, "the overlap is 3"),
         (np.copy, source, out, {"zoom": 0}, "positive factors"),

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -24,7 +24,7 @@ def whole_number(value: Any) -> int | None:
         return None
 
 
-def is_sequence(value: Any) -> bool:
+def is_sequence(value: Any) -> TypeGuard[Sequence[Any]]:
     """Whether `value` has an entry for each axis. A 0-d array is one number."""
     if isinstance(value, np.ndarray):
         return value.ndim > 0

@@ -9,12 +9,12 @@ from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from posixpath import basename, dirname, join
-from typing import Literal, SupportsIndex
+from typing import Literal
 
 from shardwise.copying.dataset import ArrayNode, Dataset, DerivedNode
 from shardwise.errors import ArgumentError, ExistsError, MetadataError
 from shardwise.format import ome
-from shardwise.format.axes import PerAxis, per_axis, spelled
+from shardwise.format.axes import PerAxis, per_axis, spelled, whole_number
 from shardwise.format.cf import PACKING
 from shardwise.format.documents import Document
 from shardwise.format.geometry import Shape, grid_shape
@@ -81,8 +81,8 @@ def with_label_levels(dataset: Dataset) -> Dataset:
 
 
 def check_levels(levels: Levels) -> None:
-    is_count = isinstance(levels, SupportsIndex) and 1 <= int(levels) <= _MAX_LEVELS
-    if not is_count and levels != "auto":
+    is_auto = isinstance(levels, str) and levels == "auto"
+    if not is_auto and not 1 <= (whole_number(levels) or 0) <= _MAX_LEVELS:
         raise ArgumentError(
             f"levels is {levels!r}; expected 'auto' or a number from 1 to {_MAX_LEVELS}, "
             "which counts the full resolution too."
@@ -193,8 +193,8 @@ def _check_axis_names(coarsen: PerAxis, images: Mapping[str, ome.Image]) -> None
 
 
 def _factors_by_name(coarsen: PerAxis, names: tuple[str, ...]) -> dict[str, int]:
-    if isinstance(coarsen, SupportsIndex):
-        coarsen = dict.fromkeys(names[-2:], coarsen)
+    if (factor := whole_number(coarsen)) is not None:
+        coarsen = dict.fromkeys(names[-2:], factor)
     elif isinstance(coarsen, Mapping):
         coarsen = {
             axis: n

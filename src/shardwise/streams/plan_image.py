@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, SupportsIndex
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from shardwise.copying.dataset import ArrayNode, Cells, Dataset
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import ArgumentError
 from shardwise.format import ome
-from shardwise.format.axes import PerAxis
+from shardwise.format.axes import PerAxis, whole_number
 from shardwise.format.compressors import Compressors
 from shardwise.format.documents import Document, group_document, is_array
 from shardwise.format.geometry import Shape, ceil_div
@@ -122,7 +122,7 @@ def _parse_shape(shape: Any) -> tuple[tuple[str, ...], int | None, Shape]:
         )
     for name, length in zip(names, shape.values(), strict=True):
         may_be_open = name == names[0] != "c"
-        is_length = isinstance(length, SupportsIndex) and operator.index(length) > 0
+        is_length = (whole_number(length) or 0) > 0
         if not is_length and not (length is None and may_be_open):
             raise ArgumentError(
                 f"shape: {name} is {length!r}; expected a whole number above 0. Only a first axis "

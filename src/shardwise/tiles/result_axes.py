@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.errors import ArgumentError
-from shardwise.format.axes import Names, axis_number
+from shardwise.format.axes import Names, axis_number, is_sequence
 from shardwise.format.geometry import Shape
 from shardwise.tiles.tiling import TileGrid
 
@@ -98,7 +98,7 @@ def _factors(zoom: Zoom, grid: TileGrid, names: Names) -> tuple[Fraction, ...]:
     if isinstance(zoom, Mapping):
         by_number = {axis_number(axis, rank, names, "zoom"): n for axis, n in zoom.items()}
         given = [by_number.get(axis) for axis in range(rank)]
-    elif isinstance(zoom, Sequence | np.ndarray) and not isinstance(zoom, str):
+    elif is_sequence(zoom):
         if len(given := list(zoom)) != rank:
             raise ArgumentError(f"zoom: {zoom!r} has {len(given)} factors for {rank} axes.")
     else:
@@ -110,6 +110,7 @@ def _factors(zoom: Zoom, grid: TileGrid, names: Names) -> tuple[Fraction, ...]:
 
 
 def _fraction(factor: Any, zoom: Zoom) -> Fraction:
+    factor = factor[()] if isinstance(factor, np.ndarray) else factor
     if isinstance(factor, Real) and 0 < float(factor) < math.inf:
         fraction = Fraction(float(factor)).limit_denominator(_LARGEST_DENOMINATOR)
         if math.isclose(fraction, factor, rel_tol=1e-7):

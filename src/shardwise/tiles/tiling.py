@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, overload
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from shardwise.array import stored_of
 from shardwise.errors import ArgumentError, SelectionError
-from shardwise.format.axes import Names, PerAxis, as_shape, per_axis
+from shardwise.format.axes import Names, PerAxis, as_shape, per_axis, whole_number
 from shardwise.format.cached import cached_property
 from shardwise.format.geometry import (
     Box,
@@ -204,7 +204,7 @@ class TileGrid:
 
     def _overlap(self, overlap: PerAxis, names: Names) -> Shape:
         given = per_axis(overlap, len(self.shape), names, "overlap", least=0)
-        one_number = not isinstance(overlap, Mapping | Sequence | np.ndarray)
+        one_number = whole_number(overlap) is not None
         shared = []
         for axis, (cells, size) in enumerate(zip(given, self.tile, strict=True)):
             alone = size >= self.shape[axis]

@@ -337,7 +337,9 @@ def _warn_of_other_attributes(files: list[Contents], columns: dict[str, list[Var
     differing = set()
     for holder in holders:
         first, *others = map(json_attributes, holder)
-        differing |= {key for o in others for key in o if o[key] != first.get(key)}
+        for other in others:
+            same = {"units"} if "units" in first and time_terms(other) == time_terms(first) else ()
+            differing |= {key for key in other if other[key] != first.get(key) and key not in same}
     if differing:
         warnings.warn(
             f"The files differ in the attributes {', '.join(sorted(differing))}. "
