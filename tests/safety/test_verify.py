@@ -359,3 +359,30 @@ def test_data_that_moves_away_while_it_is_checked_does_not_pass(plate, tmp_path,
 
     monkeypatch.setattr("shardwise.tools.verify.check_chunks.list_array", list_then_move)
     assert not sw.verify(plate / "A/0")
+
+
+@pytest.mark.parametrize(
+    ("names", "shape", "dtype"),
+    [
+        ("yx", (5, 6), "bool"),
+        ("yx", (520, 6), "float16"),
+        ("yxc", (4, 4, 4), "uint8"),
+        ("XYZ", (6, 520, 1), "uint16"),
+    ],
+)
+def test_an_array_equals_its_ome_tiff_until_it_changes(tmp_path, path, names, shape, dtype):
+    values, tiff = (counting(shape) % 7).astype(dtype), tmp_path / "a.ome.tif"
+    array = sw.create_array(path, data=values, dimension_names=list(names))
+    sw.export(path, tiff)
+    order = "".join(axis for axis in "czyx" if axis in names.lower())
+    assert (tifffile.imread(tiff) == np.einsum(f"{names.lower()}->{order}", values)).all()
+    report = sw.verify(path, against=tiff)
+    assert (report.ok, report.compared) == (True, 1)
+    array[0, 1] = 0
+    assert "values differ" in str(*sw.verify(path, against=tiff).different)
+
+
+def test_booleans_do_not_pass_for_the_counts_in_a_tiff(tmp_path, path):
+    tifffile.imwrite(tmp_path / "a.tif", values := counting((5, 6), "u1"), software="shardwise")
+    sw.create_array(path, data=values > 0)
+    assert "28 of its 30 values differ" in str(sw.verify(path, against=tmp_path / "a.tif"))

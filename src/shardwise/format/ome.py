@@ -14,6 +14,7 @@ from shardwise.format.documents import Document
 
 VERSION = "0.5"  # The one that we write.
 AXIS_ORDER = "tczyx"
+WIDENED = {"bool": "uint8", "float16": "float32"}  # What OME-TIFF has for types that it lacks.
 LABELS = "labels"  # The group in an image that holds its label images.
 XML_NAME = "METADATA.ome.xml"
 # What the functions here may raise for keys that are not valid.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from posixpath import dirname, join
 from typing import Any
 
@@ -164,6 +165,11 @@ def _as_converted(original: Dataset, tree: _Tree) -> Dataset:
 def _compare(tree: _Tree, original: Dataset, damaged: set[str], report: Report) -> None:
     pairs: dict[str, tuple[Array, Cells]] = {}
     report.skipped = sorted(_replaced_levels(tree, original))
+    written = original.groups.get("", {}).get("tiff")
+    is_export = isinstance(written, dict) and written.get("software") == "shardwise"
+    if is_export and "" in tree.arrays:  # An export adds levels to a bare array.
+        report.skipped = sorted(original.arrays.keys() - {"0"})
+        original = replace(original, arrays={"0": original.arrays["0"]})
     for name in sorted(original.arrays.keys() - report.skipped):
         path = _counterpart(tree, original, name)
         if path in tree.unusable:  # It is listed already, and is not missing.
@@ -175,7 +181,7 @@ def _compare(tree: _Tree, original: Dataset, damaged: set[str], report: Report) 
         else:
             ours = Array(tree.arrays[path])
             pairs[path] = (ours, _fitted(original.arrays[name], ours))
-    report.different += compare_arrays(pairs)
+    report.different += compare_arrays(pairs, may_widen=is_export)
     report.compared = len(pairs)
     files, workers = sorted(original.files), tree.root.concurrency
     verdicts = map_all(lambda p: same_bytes(tree.root, p, *original.files[p]), files, workers)
@@ -185,9 +191,14 @@ def _compare(tree: _Tree, original: Dataset, damaged: set[str], report: Report) 
 
 
 def _fitted(source: ArrayNode, ours: Array) -> Cells:
-    """Image files are read without their t, c and z of length 1, so either side may lack those."""
+    """Image files are read in OME's order, and without their t, c and z of length 1."""
     cells, names = source.cells, tuple(source.dimension_names or ())
     is_image = names[-2:] == ("y", "x") and set(names) <= set(AXIS_ORDER)
+    own = [str(name).lower() for name in ours.dimension_names or ()]
+    in_order = [axis for axis in AXIS_ORDER if axis in own]
+    is_permuted = own != in_order and len(own) == len(in_order)
+    if is_image and is_permuted and list(names) == [axis for axis in in_order if axis in names]:
+        return Arranged(cells, tuple(names.index(a) if a in names else None for a in own))
     if not is_image or ours.ndim == len(names):
         return cells
     kept, places = (

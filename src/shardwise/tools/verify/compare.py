@@ -15,6 +15,7 @@ from shardwise.copying.plan import COMPARED_PER_BYTE
 from shardwise.copying.sparse import Occupancy
 from shardwise.format.dtypes import storable_dtype
 from shardwise.format.geometry import Shape, block_box, grid_shape, intersect, unravel, whole_box
+from shardwise.format.ome import WIDENED
 from shardwise.jobs.runner import progress_bar
 from shardwise.kernel import thread_count
 from shardwise.stores.base import Store
@@ -27,12 +28,15 @@ _FEW_BLOCKS = 16
 _PIECE_BYTES = 2 << 20
 
 
-def compare_arrays(pairs: Mapping[str, tuple[Array, Cells]]) -> list[Finding]:
-    """Each pair is a stored array and its source. There is at most one finding for each."""
+def compare_arrays(pairs: Mapping[str, tuple[Array, Cells]], may_widen: bool) -> list[Finding]:
+    """Each pair is a stored array and its source. There is at most one finding for each.
+
+    With `may_widen`, a source may have the wider type that OME-TIFF has in place of ours.
+    """
     findings = {}
 
     def compare(path: str) -> None:
-        findings[path] = _difference(*pairs[path])
+        findings[path] = _difference(*pairs[path], may_widen)
         advance(1)
 
     # Large arrays share their blocks among the threads. Small ones would wait one by one.
@@ -61,10 +65,12 @@ def same_bytes(one: Store, key: str, other: Store, other_key: str) -> bool:
     return True
 
 
-def _difference(ours: Array, source: Cells) -> str | None:
+def _difference(ours: Array, source: Cells, may_widen: bool) -> str | None:
     if ours.shape != tuple(source.shape):
         return f"its shape is {ours.shape}, and the source's is {tuple(source.shape)}"
-    if storable_dtype(ours.dtype) != storable_dtype(source.dtype):
+    is_widened = may_widen and WIDENED.get(ours.dtype.name) == source.dtype.name
+    dtype = source.dtype if is_widened else ours.dtype
+    if storable_dtype(dtype) != storable_dtype(source.dtype):
         return f"its type is {ours.dtype}, and the source's is {source.dtype}"
     if not ours.size:
         return None
@@ -75,7 +81,7 @@ def _difference(ours: Array, source: Cells) -> str | None:
     def compare(number: int) -> None:
         nonlocal count, first
         box = intersect(block_box(unravel(int(number), grid), block), whole_box(ours.shape))
-        found, expected = (np.asarray(cells[box], ours.dtype) for cells in (ours, source))
+        found, expected = (np.asarray(cells[box], dtype) for cells in (ours, source))
         if (unequal := unequal_cells(found, expected)).any():
             at = unravel(int(unequal.argmax()), unequal.shape)
             cell = tuple(part.start + n for part, n in zip(box, at, strict=True))
