@@ -152,3 +152,36 @@ def test_the_numbers_of_planes_are_no_names_of_channels(tmp_path, out):
     (image,) = converted(tmp_path / "*.tif", out)
     assert_array_equal(image["0"][...], values.swapaxes(0, 1), strict=True)
     assert channels_of(image) == ["0", "1"]
+
+
+def write_set(folder, values, run):
+    """One file for each channel."""
+    uuids = [f"urn:uuid:{run}-{c}" for c in range(len(values))]
+    parts = "".join(
+        f'<TiffData FirstC="{c}" PlaneCount="1"><UUID FileName="{c}.tif">{uuid}</UUID></TiffData>'
+        for c, uuid in enumerate(uuids)
+    )
+    folder.mkdir()
+    for c, uuid in enumerate(uuids):
+        xml = f"""<OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" UUID="{uuid}">
+            <Image ID="Image:0"><Pixels ID="Pixels:0" DimensionOrder="XYCZT" Type="uint16" SizeX="6"
+            SizeY="5" SizeZ="1" SizeC="{len(values)}" SizeT="1">{parts}</Pixels></Image></OME>"""
+        tifffile.imwrite(folder / f"{c}.tif", values[c], description=xml, metadata=None)
+
+
+@pytest.mark.parametrize("given", ["0.tif", "1.tif", ""])
+def test_files_of_a_set_that_have_swapped_names_are_refused(tmp_path, given):
+    write_set(folder := tmp_path / "set", counting((3, 5, 6)), "a")
+    for old, new in [("1.tif", "held"), ("2.tif", "1.tif"), ("held", "2.tif")]:
+        (folder / old).rename(folder / new)
+    with pytest.raises(sw.CorruptDataError, match=r"1\.tif was written as 2\.tif"):
+        sw.open_source(folder / given)
+
+
+def test_a_file_from_another_set_gets_a_warning(tmp_path, out):
+    for run in "ab":
+        write_set(tmp_path / run, values := counting((2, 5, 6)), run)
+    assert_array_equal(converted(tmp_path / "a", out)[0]["0"][...], values, strict=True)
+    (tmp_path / "b/1.tif").replace(tmp_path / "a/1.tif")
+    with pytest.warns(UserWarning, match=r"1\.tif, which may thus be from another acquisition"):
+        sw.open_source(tmp_path / "a/0.tif")

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,10 +17,12 @@ from shardwise.errors import CorruptDataError
 from shardwise.ome.calibration import Calibration, Channel
 from shardwise.ome.units import Quantity, unit_name
 from shardwise.sources.acquisition import time_step
-from shardwise.sources.guards import refuse_entities
+from shardwise.sources.guards import blaming, refuse_entities
+from shardwise.text import first_of
 
 _STEPS = {axis: (f"PhysicalSize{axis.upper()}", "µm") for axis in "zyx"}
 _STEPS["t"] = ("TimeIncrement", "s")
+_OWN_UUID = re.compile(r"""<(?:\w+:)?OME\s[^>]*?\bUUID=["']([^"']+)""")
 _UNSET_COLOR = "-2147483648"  # The default of older schemas.
 
 
@@ -75,6 +78,9 @@ def _by_file_name(xml: str, holder: str, is_tiff: bool) -> tuple[str, str]:
     names = {reference.get("FileName", "") for reference in references}
     own = {r.get("FileName", "") for r in references if r.text and r.text == root.get("UUID")}
     renamed = next((found for found in (own, names) if is_tiff and len(found) == 1), set())
+    listed = {(r.text or "").strip(): r.get("FileName", "") for r in references}
+    if len(listed) == len(names) > 1 and set(listed.values()) == names:
+        _check_members(holder, {uuid: name for uuid, name in listed.items() if uuid}, renamed)
     for reference in references:
         name = reference.get("FileName", "")
         reference.text = os.path.basename(holder) if name in renamed else name
@@ -87,6 +93,29 @@ def _by_file_name(xml: str, holder: str, is_tiff: bool) -> tuple[str, str]:
     start = holder if is_tiff else paths[0]
     root.set("UUID", os.path.basename(start))
     return start, ElementTree.tostring(root, "unicode")
+
+
+def _check_members(holder: str, names: dict[str, str], renamed: set[str]) -> None:
+    """Where each UUID has a name of its own, a file under that name should have that UUID."""
+    strangers = []
+    for uuid, name in names.items():
+        if name in renamed or not os.path.isfile(path := _beside(holder, name)):
+            continue
+        with blaming(path), tifffile.TiffFile(path, is_ome=False) as file:
+            found = _OWN_UUID.search(file.pages.first.description)
+        if found and found[1] != uuid:
+            if found[1] in names:
+                raise CorruptDataError(
+                    f"{path} was written as {names[found[1]]}, so its planes would be misplaced. "
+                    "Give the files of the set the names that they were written with."
+                )
+            strangers.append(path)
+    if strangers:
+        warnings.warn(
+            f"{holder} lists another UUID for {first_of(strangers)}, which may thus be from "
+            "another acquisition. The files are joined by their names.",
+            stacklevel=2,
+        )
 
 
 def _beside(path: str, name: str) -> str:
