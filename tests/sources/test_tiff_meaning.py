@@ -185,3 +185,25 @@ def test_a_file_from_another_set_gets_a_warning(tmp_path, out):
     (tmp_path / "b/1.tif").replace(tmp_path / "a/1.tif")
     with pytest.warns(UserWarning, match=r"1\.tif, which may thus be from another acquisition"):
         sw.open_source(tmp_path / "a/0.tif")
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("axes", ["channels=2", "channels=2\nslices=3"])
+def test_imagej_axes_that_are_too_short_lose_no_planes(tif, out, axes, compression):
+    values, text = counting((8, 5, 6)), f"ImageJ=1.54\nimages=8\n{axes}\n"
+    tifffile.imwrite(tif, values, description=text, metadata=None, compression=compression)
+    with pytest.warns(UserWarning, match="of its 8 planes, so all become one plain stack"):
+        (image,) = converted(tif, out)
+    assert_array_equal(image["0"][...], values, strict=True)
+
+
+def test_values_that_imagej_calibrates_get_a_warning(tif):
+    tifffile.imwrite(tif, counting((5, 6)), imagej=True, metadata={"cf": 0, "c0": -32768, "c1": 1})
+    with pytest.warns(UserWarning, match="without the calibration"):
+        sw.open_source(tif)
+
+
+@pytest.mark.parametrize(("unit", "size"), [(r"\u212B", 1e-4), (r"\u03BCm", 1)])
+def test_units_that_imagej_escapes(tif, out, unit, size):
+    tifffile.imwrite(tif, counting((5, 6)), imagej=True, resolution=(2, 1), metadata={"unit": unit})
+    assert steps_of(*converted(tif, out)) == pytest.approx({"y": size, "x": size / 2})

@@ -12,9 +12,9 @@ from shardwise.errors import ArgumentError
 # Each unit's size in micrometres or seconds, and its other spellings.
 _LENGTHS = {
     "picometer": (1e-6, "pm"),
-    "angstrom": (1e-4, "å", "ångström", "\\u00c5"),
+    "angstrom": (1e-4, "å", "ångström", "\\u00c5", "\\u212b"),
     "nanometer": (1e-3, "nm"),
-    "micrometer": (1.0, "μm", "um", "micron", "\\u00b5m"),
+    "micrometer": (1.0, "μm", "um", "micron", "\\u00b5m", "\\u03bcm"),
     "millimeter": (1e3, "mm"),
     "centimeter": (1e4, "cm"),
     "inch": (25_400.0, "in", "inches"),

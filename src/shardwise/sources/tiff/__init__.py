@@ -70,6 +70,12 @@ def _were_appended(images: list[SourceImage]) -> bool:
 def _warn_of_encoding(series: Any, path: str) -> None:
     if caveat := _CAVEATS.get(series.kind):
         warnings.warn(f"{path}: {caveat}.", stacklevel=2)
+    if series.kind == "imagej" and "cf" in series.parent.imagej_metadata:
+        warnings.warn(
+            f"{path}: its values are kept as they are stored, without the calibration that ImageJ "
+            "applies to them. That is in the attribute 'tiff', as cf, c0, c1 and so on.",
+            stacklevel=2,
+        )
     compression = series.keyframe.compression
     if isinstance(compression, tifffile.COMPRESSION) and any(p in compression.name for p in _LOSSY):
         stored = sum(sum(page.databytecounts) for page in series if page is not None)

@@ -51,8 +51,19 @@ def series_of(file: Any, path: str) -> list[Any]:
 
 
 def _imagej_series(file: Any, series: Any) -> Any:
-    """Past 4 GB only the first plane has a page, and a plain stack may state only its length."""
+    """Past 4 GB only the first plane has a page, and a plain stack may state only its length.
+
+    As in ImageJ, a stack is plain too if its axes have no room for all its planes.
+    """
     page, count = series.keyframe, file.imagej_metadata.get("images", 1)
+    if len(file.pages) == count > (placed := series.size // page.size):
+        warnings.warn(
+            f"{file.filehandle.path}: its channels, slices and frames account for {placed} of its "
+            f"{count} planes, so all become one plain stack.",
+            stacklevel=2,
+        )
+        pages, shape = list(file.pages), (count, *page.shape)
+        return tifffile.TiffPageSeries(pages, shape, page.dtype, f"I{page.axes}", kind="imagej")
     if len(file.pages) > 1 or series.size > page.size or count <= page.samplesperpixel:
         return series
     shape, axes = (count, *page.shape), f"I{page.axes}"
