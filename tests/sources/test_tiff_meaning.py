@@ -207,3 +207,50 @@ def test_values_that_imagej_calibrates_get_a_warning(tif):
 def test_units_that_imagej_escapes(tif, out, unit, size):
     tifffile.imwrite(tif, counting((5, 6)), imagej=True, resolution=(2, 1), metadata={"unit": unit})
     assert steps_of(*converted(tif, out)) == pytest.approx({"y": size, "x": size / 2})
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ({"photometric": "rgb", "extrasamples": ["unspecified"]}, ["red", "green", "blue", "3"]),
+        ({"photometric": "rgb", "extrasamples": ["unassalpha"]}, ["red", "green", "blue", "alpha"]),
+        ({"photometric": "ycbcr", "subsampling": (1, 1)}, ["Y", "Cb", "Cr"]),
+    ],
+)
+def test_samples_are_named_for_what_they_hold(tif, out, kind, names):
+    tifffile.imwrite(tif, values := counting((5, 6, len(names)), "u1"), **kind)
+    (image,) = converted(tif, out)
+    assert channels_of(image) == names
+    assert_array_equal(image["0"][...], np.moveaxis(values, -1, 0), strict=True)
+
+
+def test_unnamed_channels_last_get_a_warning(tif, out):
+    tifffile.imwrite(tif, values := counting((40, 50, 2)))
+    with pytest.warns(UserWarning, match="axes that end in yxc"):
+        sw.open_source(tif)
+    (image,) = converted(sw.open_source(tif, axes="yxc"), out)
+    assert_array_equal(image["0"][...], np.moveaxis(values, -1, 0), strict=True)
+
+
+def test_a_rotated_geotiff_has_its_pixel_size_in_a_matrix(tif, out):
+    matrix = (24, 12, 0, 5e5, 18, -16, 0, 4e6, *[0] * 7, 1)
+    tags = [(34264, "d", 16, matrix), (34735, "H", 8, (1, 1, 0, 1, 3076, 0, 1, 9001))]
+    tifffile.imwrite(tif, counting((5, 6)), extratags=tags, metadata=None)
+    (multiscale,) = converted(tif, out)[0].attrs["ome"]["multiscales"]
+    assert multiscale["datasets"][0]["coordinateTransformations"][0]["scale"] == [20, 30]
+
+
+@pytest.mark.parametrize(("text", "mark"), [("-1.#INF", -np.inf), ("1.#QNAN", np.nan)])
+def test_nodata_as_windows_spells_it(tif, out, text, mark):
+    values = np.array([[mark, 10], [20, 30]], "f4")
+    tifffile.imwrite(tif, values, extratags=[(42113, "s", 0, text)])
+    assert converted(tif, out, levels=2)[0]["1"][...].tolist() == [[20]]
+
+
+@pytest.mark.parametrize("pattern", [None, "{t}.tif"])
+def test_files_that_differ_in_their_nodata_get_a_warning(tmp_path, pattern):
+    for number, text in enumerate(["-9999", "-1"]):
+        tags = [(42113, "s", 0, text)]
+        tifffile.imwrite(tmp_path / f"{number}.tif", counting((5, 6), "i2"), extratags=tags)
+    with pytest.warns(UserWarning, match="marks missing values otherwise"):
+        sw.open_source(tmp_path, pattern=pattern)

@@ -17,6 +17,7 @@ from shardwise.sources.joined import Arranged, Merged
 
 SAMPLES = "s"  # The values of one pixel, such as red, green and blue. They count as channels.
 UNNAMED = "?"
+_FEW_CHANNELS = 8
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,14 @@ def in_ome_order(image: SourceImage) -> SourceImage | None:
     for axis, name in zip(image.axes, names, strict=True):
         if axis not in (name, SAMPLES, UNNAMED):
             warnings.warn(f"{image.where}: its {axis} axis becomes {name}.", stacklevel=2)
+    if list(image.axes[-3:]) == [UNNAMED, "y", "x"]:
+        *_, depth, height, width = shape = image.levels[0].shape
+        if 1 < width <= _FEW_CHANNELS and min(depth, height) > 4 * _FEW_CHANNELS:
+            warnings.warn(
+                f"{image.where} has the shape {shape}, and its last axis is taken for x. If that "
+                "holds channels, give axes that end in yxc.",
+                stacklevel=2,
+            )
     order: list[int | None] = []
     for wanted in ome.AXIS_ORDER:
         found = [n for n, name in enumerate(names) if name == wanted]

@@ -79,6 +79,12 @@ def warn_of_other_steps(images: Sequence[SourceImage]) -> None:
         warnings.warn(
             f"{odd[0]} has another pixel size; that of {first.where} is kept.", stacklevel=2
         )
+    if odd := [i.where for i in images if _mark(i) != _mark(first)]:
+        warnings.warn(
+            f"{odd[0]} marks missing values otherwise than {first.where}, whose mark "
+            f"({first.missing}) is kept. Other marks count as measurements, in coarser levels too.",
+            stacklevel=2,
+        )
 
 
 def _warn_of_other_channels(images: Sequence[SourceImage]) -> None:
@@ -91,6 +97,11 @@ def _warn_of_other_channels(images: Sequence[SourceImage]) -> None:
                 stacklevel=2,
             )
             return
+
+
+def _mark(image: SourceImage) -> str | None:
+    """As text, so that NaN equals NaN."""
+    return None if image.missing is None else str(image.levels[0].dtype.type(image.missing))
 
 
 def _kind(image: SourceImage) -> object:

@@ -26,7 +26,6 @@ from shardwise.sources.tiff.series import Field
 _RESOLUTION_UNITS = {2: "inch", 3: "centimeter", 4: "millimeter", 5: "micrometer"}
 # Programs write these dots per inch for a screen or a printer, when they know of no pixel size.
 _DEFAULT_DPI = (1, 72, 96, 100, 120, 144, 150, 180, 200, 240, 300, 350, 600)
-_COLORED = (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
 _GEO_UNITS = {9001: "meter", 9002: "foot"}
 _PLANE_LABEL = re.compile(r"c:\d+/\d+")  # Bio-Formats numbers planes so: "c:1/2 t:3/9 - name".
 _BAND_NAME = re.compile(r'<Item name="DESCRIPTION" sample="(\d+)"[^>]*>([^<]*)<')
@@ -38,13 +37,23 @@ def calibration_of(file: Any, series: Any, field: Field, path: str) -> tuple[Cal
     lengths = dict(zip(field.axes, field.levels[0].shape, strict=True))
     if SAMPLES not in lengths:
         return stated, name
-    colors = RGBA[: lengths[SAMPLES]] if series.keyframe.photometric in _COLORED else ()
+    colors = _colors(series.keyframe)[: lengths[SAMPLES]]
     if "c" not in lengths:
         return _merged([Calibration(channels=colors), stated]), name
     if len(stated.channels) > lengths["c"]:  # The file describes each sample as a channel.
         return stated, name
     channels = with_samples(padded(stated.channels, lengths["c"]), padded(colors, lengths[SAMPLES]))
     return replace(stated, channels=channels), name
+
+
+def _colors(page: Any) -> tuple[Channel, ...]:
+    """Only JPEG's decoders turn YCbCr into RGB. A fourth sample may be a band such as infrared."""
+    if page.photometric == tifffile.PHOTOMETRIC.YCBCR:
+        is_jpeg = "JP" in getattr(page.compression, "name", "")
+        return RGBA if is_jpeg else tuple(map(Channel, ("Y", "Cb", "Cr")))
+    if page.photometric != tifffile.PHOTOMETRIC.RGB:
+        return ()
+    return RGBA[:3] if tuple(page.extrasamples[:1]) == (0,) else RGBA
 
 
 def _stated(file: Any, series: Any, field: Field, path: str) -> tuple[Calibration, str]:
@@ -187,7 +196,9 @@ def _geotiff(page: Any) -> Calibration:
     """OME-Zarr has no unit for degrees, and no axis that runs north; the keys keep those."""
     keys = page.geotiff_tags or {}
     unit = _GEO_UNITS.get(keys.get("ProjLinearUnitsGeoKey", 0))
-    sizes = zip("xy", keys.get("ModelPixelScale", ()), strict=False)
+    matrix = np.reshape(keys.get("ModelTransformation", ()), (-1, 4))
+    scale = keys.get("ModelPixelScale") or np.linalg.norm(matrix[:2, :2], axis=0).tolist()
+    sizes = zip("xy", scale, strict=False)
     bands = dict(_BAND_NAME.findall(page.tags.valueof("GDAL_METADATA", "")))
     channels = [Channel(bands.get(str(n))) for n in range(page.samplesperpixel)]
     return Calibration({axis: Quantity(abs(size), unit) for axis, size in sizes}, {}, channels)
@@ -196,6 +207,7 @@ def _geotiff(page: Any) -> Calibration:
 def nodata_of(page: Any) -> float | None:
     """GDAL's mark for missing values, if a cell can equal it."""
     text = page.tags.valueof("GDAL_NODATA", "").strip().replace(",", ".")
+    text = re.sub(r"-?1\.#(QNAN|IND)0*", "nan", re.sub(r"1\.#INF0*", "inf", text))  # From Windows.
     with suppress(ValueError, OverflowError), np.errstate(over="ignore"):
         number = int(text) if text.lstrip("-").isdigit() else float(text)
         cell = np.array(number, page.dtype).item()
