@@ -478,3 +478,44 @@ def test_dates_in_names_get_a_pattern_that_makes_them_times(raw, out, date):
     image = sw.convert(sw.open_source(raw, pattern=str(caught[0].message).split("'")[1]), out)
     assert image["0"].dimension_names == ("t", "y", "x")
     assert_array_equal(image["0"][...], values, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("parts", "axis"),
+    [
+        (["2019-12-31", "2020-01-01", "2020-01-02"], "t"),
+        (["2020-01-31_23-30-00", "2020-02-01_00-00-00", "2020-02-01_00-30-00"], "t"),
+        (["z-2", "z-1", "z0", "z1"], "z"),
+        (["z-1", "z0"], "z"),
+        (["-0.5um", "+0.0um", "+0.5um"], "z"),
+    ],
+)
+def test_dates_and_signed_depths_get_a_pattern_that_orders_them(raw, out, parts, axis):
+    values = write_stains(raw, {part: {} for part in parts})
+    with pytest.warns(UserWarning, match=rf"such as 's_z?\{{{axis}\}}(um)?\.tif'") as caught:
+        sw.open_source(raw)
+    image = sw.convert(sw.open_source(raw, pattern=str(caught[-1].message).split("'")[1]), out)
+    assert image["0"].dimension_names == (axis, "y", "x")
+    assert_array_equal(image["0"][...], values, strict=True)
+
+
+def test_dates_and_signs_among_other_parts(raw, out):
+    days, depths = ("2020-01-31", "2020-02-01"), (-1, 0, 1)
+    values = write_stains(raw, {f"{day}_z{z}": {} for day in days for z in depths})
+    with pytest.warns(UserWarning, match=r"such as 's_\{t\}_z\{z\}\.tif'"):
+        sw.open_source(raw)
+    image = sw.convert(sw.open_source(raw, pattern="s_{t}_z{z}.tif"), out)
+    assert_array_equal(image["0"][...], np.reshape(values, (2, 3, *values[0].shape)), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("parts", "pattern", "message"),
+    [
+        (["2020-01-30", "2020-01-31", "2020-02-02"], "s_{t}", r"no file like .*s_2020-02-01\.tif"),
+        (["z-1", "z-2"], "s_z{z}", "every z is negative"),
+    ],
+)
+def test_a_skipped_day_and_a_dash_that_may_be_no_sign(raw, parts, pattern, message):
+    write_stains(raw, {part: {} for part in parts})
+    with pytest.warns(UserWarning, match=message):
+        sw.open_source(raw, pattern=pattern)

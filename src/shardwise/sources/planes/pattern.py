@@ -1,13 +1,16 @@
 """Places for files from their names, by a pattern such as "*_{well}_Z{z}C{c}.tif"."""
 
+import calendar
 import itertools
+import math
 import operator
 import re
 import string
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import parse
 from natsort import natsorted, ns
@@ -19,12 +22,17 @@ from shardwise.sources.planes.places import STACK_AXES, FilePlaces, Label, Site,
 from shardwise.text import first_of
 
 _NUMBER = r"\d+(?:\.\d+)?"
+# Such as 2024-05-31, 2024-05-31T0930 or 2024-05-31_09-30-00.
+DASHED_DATE = re.compile(
+    r"(?:19|20)\d\d-(?:0[1-9]|1[0-2])-[0-3]\d"
+    r"(?:T\d{4}(?:\d\d)?|[T_ ]\d\d(?:[-:]\d\d){1,2})?(?!\d)"
+)
 _PARTS = {
     "well": r"[A-Za-z]{1,2}[-_ ]*\d{1,3}",
     "row": r"[A-Za-z]{1,2}|\d{1,3}",
     "column": r"\d{1,3}",
     "field": r"[^/]+?",
-    "t": _NUMBER,
+    "t": f"{DASHED_DATE.pattern}|{_NUMBER}",
     "c": r"[^/]+?",
     "z": _NUMBER,
 }
@@ -32,6 +40,7 @@ _PARTS = {
 _WILDCARDS = {
     "star": r"[^/]*(?!(?<=\d)\d)",
     "mark": "[^/]",
+    "signed": f"[-+]?{_NUMBER}",
     "word_end": "(?!(?<=[A-Za-z])[A-Za-z])",
     "suffix": r"(?:\.[A-Za-z][A-Za-z0-9]*)*",
 }
@@ -59,6 +68,8 @@ class Pattern:
         form = form.replace(
             f"{_field('c')}{{:any_star}}", f"{_field('c')}{{:any_word_end}}{{:any_star}}"
         )
+        # Right after a wildcard or another part, a dash is more likely to part the two.
+        form = re.sub(r"(?<!\})\{z:any_z\}", "{z:any_signed}", form)
         form += "{:any_suffix}" * bool(pieces[-1][1])
         types = {name: _kept_as_text(regex) for name, regex in (_PARTS | _WILDCARDS).items()}
         self._parser = parse.compile(form, {f"any_{name}": kind for name, kind in types.items()})
@@ -96,12 +107,20 @@ def place_by_pattern(
             parts = found.named
             channel = _plain(parts.get("c", ""))
             names.setdefault(channel, parts.get("c"))
-            slot = Slot(float(parts.get("t", 0)), channel, float(parts.get("z", 0)))
+            slot = Slot(_time(parts.get("t", "0")), channel, float(parts.get("z", 0)))
             field = _plain(parts["field"]) if "field" in parts else None
             placed.add(Site(_well(parts), field), slot, path)
     if not placed.files:
         example = f", such as {Path(paths[0]).name}" if paths else ""
         raise NotFoundError(f"The pattern {pattern.text!r} matches no file in {folder}{example}.")
+    if all(
+        math.copysign(1, cast(float, s.z)) < 0 for slots in placed.files.values() for s in slots
+    ):
+        warnings.warn(
+            f"With the pattern {pattern.text!r}, every z is negative, so the highest number comes "
+            "first. If the dash is no minus sign, write it in the pattern.",
+            stacklevel=2,
+        )
     channels = natsorted(names, alg=ns.IGNORECASE)
     wanted = [_plain(name.lower()) for name in order or ()]
     if set(wanted) == {str(name).lower() for name in names}:
@@ -111,6 +130,23 @@ def place_by_pattern(
     placed.axes = "".join(a for a, n in zip(STACK_AXES, labels, strict=True) if len(n) > 1)
     _Completeness(pattern, placed, labels).check()
     return placed
+
+
+def _time(text: str) -> float:
+    """A number, or the seconds of a date."""
+    if not DASHED_DATE.fullmatch(text):
+        return float(text)
+    fields = re.findall(r"^\d{4}|\d\d", text)
+    return calendar.timegm((*map(int, fields), 0, 0, 0))
+
+
+def _spelled_like(text: str, label: Any) -> str:
+    """What a name has in the place of `text`, for another label."""
+    if not isinstance(label, str) and DASHED_DATE.fullmatch(text):
+        digits = iter(time.strftime("%Y%m%d%H%M%S", time.gmtime(label)))
+        return re.sub(r"\d", lambda _: next(digits), text)
+    new = label if isinstance(label, str) else f"{label:.15g}"
+    return new.zfill(len(text.lstrip("-+")) if new.isdecimal() else 0)
 
 
 def _plain(text: str) -> str:
@@ -188,6 +224,5 @@ class _Completeness:
         start = len(path) - len("/".join(path.split("/")[-self._pattern.depth :]))
         for part in sorted(changes, key=found.spans.get, reverse=True):
             begin, end = (start + offset for offset in found.spans[part])
-            text = f"{changes[part]:.15g}" if part in ("t", "z") else str(changes[part])
-            path = path[:begin] + text.zfill(end - begin if text.isdecimal() else 0) + path[end:]
+            path = path[:begin] + _spelled_like(path[begin:end], changes[part]) + path[end:]
         return path
