@@ -8,6 +8,8 @@ from numpy.testing import assert_array_equal
 from support.ome import counting
 from support.public_images import channels_of, converted, position_of, steps_of
 
+import shardwise as sw
+
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
@@ -48,3 +50,17 @@ def test_imaris_loses_its_padding_and_keeps_its_meaning(tmp_path, out):
     assert (steps_of(image), position_of(image)) == ({"t": 60, "y": 1, "x": 0.5}, {"x": 10})
     assert channels_of(image) == ["DAPI", "GFP"]
     assert channels_of(image, "color") == ["0000FF", "00FFFF"]
+
+
+def test_a_stack_of_images_has_no_step_along_z(tmp_path, out):
+    with mrcfile.new(tmp_path / "a.mrcs", counting((3, 4, 5))) as file:
+        file.set_image_stack()
+        file.voxel_size = 2
+    assert steps_of(*converted(tmp_path / "a.mrcs", out)) == pytest.approx({"y": 2e-4, "x": 2e-4})
+
+
+@pytest.mark.parametrize("given", ["a.map.gz", "*.gz"])
+def test_a_compressed_map_says_how_to_go_on(tmp_path, given):
+    mrcfile.write(tmp_path / "a.map.gz", counting((3, 4, 5)))
+    with pytest.raises(sw.ArgumentError, match=r"a\.map\.gz is compressed: unpack it first"):
+        sw.open_source(tmp_path / given)

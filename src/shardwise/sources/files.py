@@ -38,6 +38,8 @@ from shardwise.stores.base import Access
 from shardwise.stores.strays import is_stray
 from shardwise.text import first_of
 
+_UNPACKERS = {".gz": "gunzip", ".bz2": "bunzip2", ".xz": "unxz", ".zst": "unzstd"}
+
 
 def is_plain(source: str | os.PathLike[str]) -> bool:
     """Whether a local path means something other than Zarr."""
@@ -63,7 +65,7 @@ def open_files(source: Any, corrections: Corrections) -> Dataset:
         return _open([path], corrections)
     known, others = _known_and_others(_in_order(_matches(path)))
     if not known:
-        raise ArgumentError(f"{source} matches no {FORMAT_NAMES} file.")
+        raise ArgumentError(f"{source} matches no {FORMAT_NAMES} file.{_unpack_hint(others)}")
     _warn_of(others)
     return _open(known, corrections)
 
@@ -155,12 +157,21 @@ def _one_format(paths: list[Path]) -> Format:
     kinds: dict[Format, Path] = {}
     for path in paths:
         if (kind := format_of(path)) is None:
-            raise ArgumentError(f"Cannot convert {path}: shardwise reads Zarr, {FORMAT_NAMES}.")
+            raise ArgumentError(
+                f"Cannot convert {path}: shardwise reads Zarr, {FORMAT_NAMES}.{_unpack_hint([path])}"
+            )
         kinds.setdefault(kind, path)
     if len(kinds) > 1:
         found = " and ".join(f"{kind.name} ({path})" for kind, path in kinds.items())
         raise ArgumentError(f"The source mixes {found}. Pick one kind with a glob such as '*.tif'.")
     return next(iter(kinds))
+
+
+def _unpack_hint(paths: list[Path]) -> str:
+    for path in paths:
+        if command := _UNPACKERS.get(path.suffix.lower()):
+            return f" {path.name} is compressed: unpack it first, with {command}."
+    return ""
 
 
 def _read_from(dataset: Dataset, paths: Iterable[str | Path]) -> Dataset:

@@ -73,7 +73,9 @@ def _calibration(header: Any, stored: list[str]) -> Calibration:
     """The cell and the origin are given along x, y and z, but the start along the stored axes."""
     starts = dict(zip(stored, (header.nzstart, header.nystart, header.nxstart), strict=True))
     steps, position = {}, {}
-    for axis in "zyx":
+    # The images of a stack, such as particles or tilts, lie at no distance from each other.
+    is_stack = header.ispg == 0 and header.mz == 1 < header.nz
+    for axis in "yx" if is_stack else "zyx":
         if (count := int(header[f"m{axis}"])) > 0 and (length := float(header.cella[axis])) > 0:
             steps[axis] = Quantity(length / count, "angstrom")
             origin = header.origin[axis] if any(header.origin.item()) else None
