@@ -267,3 +267,19 @@ def test_a_name_that_another_channel_had_gets_a_warning(out):
     sw.convert(sw.open_source(VALUES, axes="zyxc", channels=["DAPI", "GFP"]), out)
     with pytest.warns(UserWarning, match="not moved, so 'gfp' now names another channel"):
         sw.open_source(out, channels=["gfp", "Hoechst"])
+
+
+@pytest.mark.parametrize("start", [np.datetime64("2020-01-01", "ns"), np.timedelta64(0, "ns")])
+def test_a_data_array_gives_its_time_step_and_warns_of_uneven_depths(out, start):
+    coords = {"t": start + np.arange(2) * np.timedelta64(5, "m"), "z": [0, 1, 5]}
+    array = xr.DataArray(np.ones((2, 3, 4, 5), "u1"), coords, list("tzyx"))
+    with pytest.warns(UserWarning, match="coordinate z does not rise evenly"):
+        image = sw.convert(sw.open_source(array, axes="tzyx"), out)
+    (multiscale,) = image.attrs["ome"]["multiscales"]
+    assert multiscale["axes"][0]["unit"] == "second"
+    assert multiscale["datasets"][0]["coordinateTransformations"][0]["scale"] == [300, 1, 1, 1]
+
+
+def test_a_mask_is_not_lost_without_a_word(out):
+    with pytest.warns(UserWarning, match="mask is not stored"):
+        sw.convert(np.ma.masked_equal([[-9, 10], [20, 30]], -9), out)
