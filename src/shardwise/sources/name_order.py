@@ -121,9 +121,9 @@ def _guessed_pattern(names: list[str], axis: str) -> str:
         else:
             pattern += "{c}"
         word = token.lower() if token.isalpha() else word if token in "_- ." else ""
-    pattern = pattern.replace("{date}", "*" if "{t}" in pattern else "{t}", 1).replace(
-        "{date}", "*"
-    )
+    if "{t}" not in pattern:
+        pattern = pattern.replace("{date}", "{t}", 1)
+    pattern = pattern.replace("{date}", "*")
     # Numbers without a telling word take the parts that are left, the last one first.
     for part in dict.fromkeys([axis, "t", "field", "c"]):
         if f"{{{part}}}" not in pattern:

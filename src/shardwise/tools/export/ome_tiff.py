@@ -44,7 +44,6 @@ _TILE_SIDE = 512
 _READ_BYTES = 8 << 20  # Unless the source's chunks ask for more.
 _TIFF_STARTS = (b"II*\0", b"II+\0", b"MM\0*", b"MM\0+")
 _BY_TYPE = {"time": "t", "channel": "c", "space": "xyz"}
-_WIDENED = {"bool": "uint8", "float16": "float32"}
 
 
 class TiffTarget(FileTarget):
@@ -145,7 +144,7 @@ def _axis_order(image: ome.Image, where: str) -> tuple[int | None, ...]:
 def _pixel_type(cells: Cells, where: str) -> np.dtype[Any]:
     if 0 in cells.shape:
         raise ArgumentError(f"{where} has the shape {cells.shape}, and a TIFF cannot be empty.")
-    if (name := _WIDENED.get(cells.dtype.name, cells.dtype.name)) not in PIXEL_TYPES:
+    if (name := ome.WIDENED.get(cells.dtype.name, cells.dtype.name)) not in PIXEL_TYPES:
         raise ArgumentError(
             f"{where} holds {cells.dtype}, and OME-TIFF has only {', '.join(PIXEL_TYPES)}. "
             "Export it with the format zarr-v2."

@@ -167,7 +167,7 @@ def _compare(tree: _Tree, original: Dataset, damaged: set[str], report: Report) 
     report.skipped = sorted(_replaced_levels(tree, original))
     written = original.groups.get("", {}).get("tiff")
     is_export = isinstance(written, dict) and written.get("software") == "shardwise"
-    if is_export and "" in tree.arrays:  # An export adds levels to a bare array.
+    if is_export and "" in tree.arrays and "0" in original.arrays:  # It has gained levels.
         report.skipped = sorted(original.arrays.keys() - {"0"})
         original = replace(original, arrays={"0": original.arrays["0"]})
     for name in sorted(original.arrays.keys() - report.skipped):
