@@ -157,9 +157,8 @@ def _one_format(paths: list[Path]) -> Format:
     kinds: dict[Format, Path] = {}
     for path in paths:
         if (kind := format_of(path)) is None:
-            raise ArgumentError(
-                f"Cannot convert {path}: shardwise reads Zarr, {FORMAT_NAMES}.{_unpack_hint([path])}"
-            )
+            reads = f"shardwise reads Zarr, {FORMAT_NAMES}"
+            raise ArgumentError(f"Cannot convert {path}: {reads}.{_unpack_hint([path])}")
         kinds.setdefault(kind, path)
     if len(kinds) > 1:
         found = " and ".join(f"{kind.name} ({path})" for kind, path in kinds.items())
