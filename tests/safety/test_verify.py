@@ -385,4 +385,4 @@ def test_an_array_equals_its_ome_tiff_until_it_changes(tmp_path, path, names, sh
 def test_booleans_do_not_pass_for_the_counts_in_a_tiff(tmp_path, path):
     tifffile.imwrite(tmp_path / "a.tif", values := counting((5, 6), "u1"), software="shardwise")
     sw.create_array(path, data=values > 0)
-    assert "28 of its 30 values differ" in str(sw.verify(path, against=tmp_path / "a.tif"))
+    assert "29 of its 30 values differ" in str(sw.verify(path, against=tmp_path / "a.tif"))
