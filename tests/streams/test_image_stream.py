@@ -192,8 +192,9 @@ def test_memory_does_not_grow_with_a_shard(path, sized):
     frame, count = noise(1024, 1024), sized(100, 1000)
 
     def run():
-        shape = {"shape": {"t": None, "y": 1024, "x": 1024}}
-        with sw.ImageStream(path, **MOVIE | shape, shards={"t": count}, compressors=None) as stream:
+        # Chunks wait in memory only after a flush.
+        movie = MOVIE | {"shape": {"t": None, "y": 1024, "x": 1024}, "flush_seconds": 0.05}
+        with sw.ImageStream(path, **movie, shards={"t": count}, compressors=None) as stream:
             for _ in range(count):
                 stream.append(frame)
 

@@ -67,7 +67,8 @@ class GrowingShard:
             index = layout.encode(self._index, crc32c)
             self._waiting.append(index)
             self._size += len(index)
-            latest = self._waiting
+            # They would stay in memory beside the next chunks, so many are read back instead.
+            latest = self._waiting if self._waiting_nbytes <= self._patience // 2 else []
             self._write()
             self._links = self._links and self._folder.link(self._hidden, self._key)
             if self._links:

@@ -275,8 +275,9 @@ cdef class Plan:
                 status = sw_write(&self.plan, first, last, group, <uint8_t *>arena.data, segments,
                                   <int64_t *>lengths.data, poll_signals, &failed)
             self.check(status, failed)
-            owners = (arena, self.array)
-            return lengths, [view_of(segments[n], owners) for n in range(groups) if segments[n].length]
+            return lengths, [
+                view_of(segments[n], arena, self.array) for n in range(groups) if segments[n].length
+            ]
         finally:
             free(segments)
 
@@ -302,8 +303,10 @@ cdef void lend(sw_chunk *chunk, lender) noexcept:
     Py_XDECREF(last)
 
 
-cdef object view_of(sw_segment segment, owners):
+cdef object view_of(sw_segment segment, cnp.ndarray arena, source):
+    """It keeps alive only the one that it lies in, so that a source that was encoded can go."""
+    cdef bint is_encoded = <size_t>segment.start - <size_t>arena.data < <size_t>arena.shape[0]
     cdef cnp.npy_intp length = segment.length
     cdef cnp.ndarray view = cnp.PyArray_SimpleNewFromData(1, &length, cnp.NPY_UINT8, <void *>segment.start)
-    cnp.set_array_base(view, owners)
+    cnp.set_array_base(view, arena if is_encoded else source)
     return memoryview(view)
