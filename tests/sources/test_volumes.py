@@ -9,6 +9,7 @@ from support.ome import counting
 from support.public_images import channels_of, converted, position_of, steps_of
 
 import shardwise as sw
+from shardwise.errors import ArgumentError
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -62,5 +63,5 @@ def test_a_stack_of_images_has_no_step_along_z(tmp_path, out):
 @pytest.mark.parametrize("given", ["a.map.gz", "*.gz"])
 def test_a_compressed_map_says_how_to_go_on(tmp_path, given):
     mrcfile.write(tmp_path / "a.map.gz", counting((3, 4, 5)))
-    with pytest.raises(ValueError, match=r"a\.map\.gz is compressed: unpack it first"):
+    with pytest.raises(ArgumentError, match=r"a\.map\.gz is compressed: unpack it first"):
         sw.open_source(tmp_path / given)
